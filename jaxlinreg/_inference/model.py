@@ -136,6 +136,11 @@ class Model(KeepsPrecision):
         return getattr(self, self._component_name)
 
     @property
+    def _needs_float64(self) -> bool:
+        """Say whether the model computes in float64 whatever JAX's setting."""
+        return self._result_dtype is not None
+
+    @property
     def _fixed_paths(self) -> set[str]:
         """Return the paths of the parameters that `fixed` names."""
         if not self.fixed:
@@ -237,7 +242,7 @@ def as_basis_model(model: Model, centers: Array | None, dtype: np.dtype) -> Mode
     become Nyström features at the centres (Williams and Seeger, 2001). A prior mean becomes a feature too, whose
     weight has so tight a prior that labels hardly move it. Nyström features and a prior mean both need `centers`.
     """
-    if model._result_dtype:  # It is set only on a model that must compute in float64.
+    if model._needs_float64:
         dtype = np.dtype(float)
     terms, rest = split_off_features(model.kernel)
     if centers is None and (rest is not None or model.prior_mean is not None):

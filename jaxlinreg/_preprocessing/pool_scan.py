@@ -40,7 +40,7 @@ class PoolScan(NamedTuple):
         summary: a sample and the extent of the plausible rows, and the count of the usable ones.
         is_usable: a mask of the usable rows, (n,).
         is_plausible: a mask of the plausible rows, (n,).
-        code_bounds: a low and a high bound for each column, (2, d). A value beyond them is a missing code.
+        missing_code_bounds: a low and a high bound for each column, (2, d). A value beyond them is a missing code.
         hashes: 64 bits for each row, (n, 2). They are on the pool's devices if the pool is a JAX array.
         hash_dtype: the type that the rows were cast to for hashing. Rows that are equal in it have equal hashes.
     """

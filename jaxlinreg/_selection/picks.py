@@ -157,7 +157,8 @@ class Picks:
     """The picks so far, in buffers of a fixed length. Whatever lies after the first `count` entries means nothing.
 
     Attributes:
-        indices: each pick's index in the pool, (capacity + SPARE_ROWS,).
+        indices: each pick's index in the pool, (capacity + SPARE_ROWS,). The spare entries let a block of picks be
+            written whole, even near the end.
         scores: its score when it was picked, of the same shape.
         count: how many picks have been made.
         n_wanted: how many are wanted in all.

@@ -165,6 +165,7 @@ def choose_settings(problem: SuggestProblem, strategy: Strategy) -> ModelSetting
         n_tuning_rows=n_tuning_rows,
         dtype=problem.dtype,
         capacity=Capacity(PROCESS_ROWS, SUGGEST_LEFT_OUT_ROWS, _min_padded_rows(problem, strategy)),
+        # A search's labels crowd near the best, so some tuning rows are reserved for each half of the labels' range.
         n_from_each_half=n_tuning_rows // TUNING_ROWS_PER_RESERVED if problem.goal.aims else 0,
         n_future_rows=n_future_rows,
         width_factor=width_factor,

@@ -71,7 +71,8 @@ def labelled_rows(belief: SingleBelief) -> np.ndarray | None:
     observed, added_mean = belief._observed, belief._added_mean
     rows = np.asarray(observed.x)[np.asarray(observed.sqrt_precision) > 0]
     if added_mean is not None and np.asarray(added_mean.dual).any():
-        # The added mean has every row that was fitted. Only the rows that came later have residuals.
+        # With more labels than its Cholesky factor holds, a process keeps them all in a kernel expansion, its added
+        # mean. Of the rows in the factor, only those that came later then have residuals.
         parts = [(added_mean.x, added_mean.dual), (observed.x, observed.residuals)]
         rows = np.concatenate([np.asarray(x)[np.asarray(values).reshape(len(x), -1).any(1)] for x, values in parts])
     if len(rows) == 0:

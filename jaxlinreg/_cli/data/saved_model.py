@@ -101,7 +101,8 @@ def _response_record(response: SavedResponse) -> dict[str, Any]:
 
 
 def _column_record(column: InputColumn) -> dict[str, Any]:
-    """Return the fields that differ from their defaults. `vector` matters only to fitting, so it is left out."""
+    """Return the fields that differ from their defaults."""
+    # `vector` names the embedding that the column is a part of, which matters only to fitting.
     fields = [field for field in dataclasses.fields(column) if field.name != "vector"]
     return {field.name: getattr(column, field.name) for field in fields if getattr(column, field.name) != field.default}
 

@@ -103,7 +103,7 @@ class FunctionSpace(KeepsPrecision):
         return replace(self, process=process)
 
     def dtype(self, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
-        if self.model._result_dtype:
+        if self.model._needs_float64:
             return np.dtype(float)
         return working_dtype(None if self.process is None else self.process._dual, *arrays)
 
@@ -140,6 +140,8 @@ class FunctionSpace(KeepsPrecision):
             rows=rows,
             sqrt_precision=observed.sqrt_precision.astype(dtype),
             factor=process._factor.astype(dtype),
+            # These two say how work on unused slots is skipped (see `Slots`). The kernel gains nothing from tiles if it
+            # has only one, but the added mean below may have many.
             has_room=slots.has_room,
             is_tiled=slots.is_tiled and slots.count > TILE,
         )

@@ -41,7 +41,7 @@ class _PriorFeatures:
     """Features whose inner products approximate a kernel, apart from its white variance.
 
     Attributes:
-        kernel: the kernel, with no user's part.
+        kernel: the kernel, which is made only of the library's own kernels.
         key: the key of the random features.
         origin: one row of inputs near the data, from which their phases are measured.
     """

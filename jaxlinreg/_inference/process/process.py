@@ -108,7 +108,7 @@ def check_precision(process: Process) -> None:
 
     Here "precision" means that of floating point, and not an inverse variance.
     """
-    if process.model._result_dtype:  # It computes in float64 whatever JAX's setting.
+    if process.model._needs_float64:
         return
     if is_rounded_in_float32(process._dual.dtype) and not is_traced(process):
         labelled = np.asarray(process._observed.x)[: process._n_rows]
@@ -123,7 +123,7 @@ def process_over_weights(process: Process, centers: Array | None) -> Posterior:
     if has_spare_slots and not is_traced(replace(process, model=None)):
         # Slots were reserved for many more rows. Each would become a feature, so only the usual padding is kept.
         observed = first_rows(observed, min(padded_size(process._n_rows), process._slots.count))
-    dtype = np.dtype(float) if model._result_dtype else working_dtype(process._dual, observed.x)
+    dtype = np.dtype(float) if model._needs_float64 else working_dtype(process._dual, observed.x)
     return posterior_over_weights(model, observed, process._added_mean, process.ok, centers, dtype)
 
 

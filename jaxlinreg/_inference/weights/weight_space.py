@@ -124,7 +124,7 @@ class WeightSpace(KeepsPrecision):
         """Return the view of a belief, and warn if a float64 posterior is about to be rounded to float32."""
         if isinstance(belief, Model):
             return cls(belief, _has_proper_diagonal_prior(belief))
-        if not belief.model._result_dtype:
+        if not belief.model._needs_float64:
             warn_if_cut_to_float32(belief.mean)
         low_rank = low_rank_rows_of(belief)
         if low_rank is None:
@@ -171,7 +171,7 @@ class WeightSpace(KeepsPrecision):
         return replace(self, mean=mean, remainder=remainder)
 
     def dtype(self, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
-        if self.model._result_dtype:
+        if self.model._needs_float64:
             return np.dtype(float)
         precision_arrays = (self.factor,) if self.rows is None else self.rows
         return working_dtype(*precision_arrays, *arrays)
@@ -276,7 +276,10 @@ def draw_weights(key: Array, n_draws: int, mean: Array, root: Root) -> Array:
 
 
 def _features_like(basis: Basis, like: Array, x: Array, set_number: Array) -> Array:
-    """Return the features of x in the type of `like`, with NaN for an invalid row. All draws share them."""
+    """Return the features of x in the type of `like`, with NaN for an invalid row.
+
+    `Draws` lets each set of draws have features of its own. A basis has only one set, so its number plays no part.
+    """
     return features_flagging_bad_rows(basis, x, like.dtype)
 
 
