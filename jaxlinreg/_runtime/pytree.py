@@ -100,7 +100,8 @@ def _entries_repr(values: object) -> str:
 
 def _number_repr(number: float) -> str:
     """Return six significant digits, or an expression for a number that Python has no literal for."""
-    return f"{number:.6g}" if math.isfinite(number) else f"float('{number}')"
+    # A whole number keeps its point, since an integer in a user's kernel would not be a parameter.
+    return repr(float(f"{number:.6g}")) if math.isfinite(number) else f"float('{number}')"
 
 
 def _join_first_few(items: list[str]) -> str:

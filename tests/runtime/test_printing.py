@@ -10,7 +10,7 @@ import jaxlinreg as jlr
 def test_a_prediction_prints_and_has_a_deviation_under_jit_too(dtype):
     model, x = jlr.Model(jlr.basis.Identity(), beta=1 / 9), np.array([0, 4], dtype)
     prediction = jlr.predict(model, x)
-    assert repr(prediction) == "Prediction(mean=[0, 0], variance=[9, 25], latent_variance=[0, 16])"
+    assert repr(prediction) == "Prediction(mean=[0.0, 0.0], variance=[9.0, 25.0], latent_variance=[0.0, 16.0])"
     seen = []
 
     def deviation(x):
@@ -34,7 +34,7 @@ def test_classes_and_the_best_run_print_on_one_line():
     assert repr(few) == "Classified(label=['no'], probabilities=[[0.5, 0.5]], classes=['no', 'yes'])"
     assert repr(many) == "Classified(label=str[400], probabilities=f64[400,2], classes=['no', 'yes'])"
     best = jlr.Best(pd.Series({"heat": 60.5, "base": "K"}), 1 / 3, 0.0, 1.0)
-    assert repr(best) == "Best(x={'heat': 60.5, 'base': 'K'}, prediction=0.333333, low=0, high=1)"
+    assert repr(best) == "Best(x={'heat': 60.5, 'base': 'K'}, prediction=0.333333, low=0.0, high=1.0)"
 
 
 def test_a_belief_about_many_outputs_prints_the_first_few():

@@ -73,7 +73,7 @@ def test_new_attributes_do_not_compile_again_and_can_be_mapped(rng, compilations
     close(slow, np.asarray(fast) * [1, 3, 9])
     both = jax.vmap(lambda rate: jlr.select(MODEL, pool, 3, criterion=NearOrigin(rate)).scores)(jnp.array([0.9, 0.3]))
     close(both, np.stack([slow, fast]))
-    assert repr(NearOrigin(np.ones(3, np.float32))) == "NearOrigin(discount=[1, 1, 1], factor=1)"
+    assert repr(NearOrigin(np.ones(3, np.float32))) == "NearOrigin(discount=[1.0, 1.0, 1.0], factor=1.0)"
 
 
 def test_a_nan_that_appears_after_a_pick_names_its_row():
