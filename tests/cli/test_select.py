@@ -331,6 +331,17 @@ def test_an_earlier_file_guides_to_an_aimed_value_on_a_log_scale(command):
 
 
 @pytest.mark.slow
+def test_an_earlier_file_guides_the_first_picks_to_an_aimed_value_and_within_a_requirement(command):
+    u = np.linspace(0, 1, 21)
+    pd.DataFrame({"u": u, "y": 100 * u, "waste": 10 * u}).to_csv("earlier.csv", index=False)
+    pd.DataFrame({"u": u}).to_csv("pool.csv", index=False)
+    line = "select --pool pool.csv --earlier earlier.csv -k 1"
+    assert frame(command(f"{line} --aim y=70")[0]).u[0] == pytest.approx(0.7, abs=0.11)
+    assert 0.1 < frame(command(f"{line} --maximize y --require waste<=4")[0]).u[0] <= 0.45
+    assert frame(command(f"{line} --maximize y")[0]).u[0] > 0.8
+
+
+@pytest.mark.slow
 def test_rows_of_a_class_are_found(command, runs):
     runs.assign(y=np.where(runs.u > 0.6, "hit", "miss")).to_csv("runs.csv", index=False)
     line = "select --labelled runs.csv --pool pool.csv --classify y -k 5 --find"

@@ -122,7 +122,7 @@ def test_objects_print_as_short_summaries(rng):
     x = rng.normal(size=(300, 2)).astype(np.float32)
     posterior = jlr.condition(jlr.Model(jlr.basis.RBF(x[:256], 0.5), beta=4.0), x, x[:, 0])
     assert repr(posterior) == (
-        "Posterior(model=Model(basis=RBF(centers=f32[256,2], width=0.5), alpha=1, beta=4, prior=None, "
+        "Posterior(model=Model(basis=RBF(centers=f32[256,2], width=0.5), alpha=1.0, beta=4.0, prior=None, "
         "prior_mean=None, fixed=()), "
         "mean=f32[256], factor=f32[256,256], ok=True)"
     )

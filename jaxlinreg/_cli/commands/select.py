@@ -222,8 +222,9 @@ def _goal_settings(
     n_labelled_responses = len(campaign.block_shifts)
     goal: dict[str, Any] = {}
     if n_labelled_responses == 0 and options.earlier:
-        # The earlier tasks' labels may be on any scale, so they cannot guide a search for a number.
-        goal = {"aim": {key: aim for key, aim in aims.by_response.items() if isinstance(aim, str)}}
+        # The earlier tasks guide the first picks, towards the aims and within the requirements.
+        modelled = aims.as_modelled(runs)
+        goal = {"aim": modelled.by_response, "require": modelled.requirements}
     elif n_labelled_responses == 0:
         say("With no labelled runs the picks spread over the candidates, and there are no predictions.")
     elif runs.classes:

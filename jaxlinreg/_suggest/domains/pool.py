@@ -75,7 +75,7 @@ class PoolDomain:
         eligible: its encoded rows, and which of them can still be picked.
         k: the number of picks.
         takes_missing: whether rows may have missing values.
-        missing_code_bounds: each column's low and high bound, (2, d), beyond which a value is a missing code, such as −999.
+        missing_code_bounds: each column's low and high bound, (2, d), beyond which a value is a missing code.
     """
 
     table: Table
