@@ -194,7 +194,7 @@ def test_a_new_environment_runs_the_readme_and_the_command_from_another_folder(o
     assert (packages / "jaxlinreg" / "py.typed").exists()
 
     script = code_of(PAGES[0]) + "\nprint(jlr.__file__)"
-    assert Path(output_of(scripts / "python", "-c", script, cwd=tmp_path).strip()).is_relative_to(packages)
+    assert Path(output_of(scripts / "python", "-c", script, cwd=tmp_path).splitlines()[-1]).is_relative_to(packages)
     (tmp_path / "runs.csv").write_text("heat,yield\n0,1\n2,5\n4,8\n6,8.2\n8,5\n10,1\n")
     line = "select --labelled runs.csv --factor heat=0:10 --maximize yield -k 1"
     assert 4 < float(output_of(scripts / "jaxlinreg", *line.split(), cwd=tmp_path).split()[1].split(",")[0]) < 6

@@ -23,6 +23,7 @@ from .model import Model, for_table
 from .precision import KeepsPrecision, in_belief_precision
 from .prediction import flag_non_finite_rows, run_on_rows
 from .predictor import Draws
+from .process.pathwise import is_drawn_by_paths
 from .process.process import Process
 from .view import BeliefView
 
@@ -110,12 +111,15 @@ def sample_functions(key: Array, belief: Belief, n: int, *, centers: Table | Non
 
 def _draw_for_output(key: Array, belief: SingleBelief, n_draws: int) -> _OutputDraws:
     """Draw functions from a belief about one output."""
-    model, view = model_of(belief), view_of(belief)
+    model = model_of(belief)
     if model.has_kernel and has_user_part(model.kernel):
         raise ValueError(
             "This belief has a kernel of your own, whose spectrum is unknown, so its draws can be exact only at given "
             "rows. Pass some as centers=, such as the rows at which you will evaluate them."
         )
+    if model.has_kernel and not is_drawn_by_paths(model):
+        belief = belief.to_weights()
+    view = view_of(belief)
     dtype = view.dtype(model.alpha) if isinstance(belief, Model) else view.dtype()
     draws = None
     if isinstance(belief, Process):

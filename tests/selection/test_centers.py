@@ -21,10 +21,18 @@ X = np.linspace(0, 1, 12, dtype=np.float32)[:, None]
 Y = 1.5 * np.sin(6 * X[:, 0])
 POOL = np.linspace(0, 2, 2000, dtype=np.float32)[:, None]
 DRAWS = Thompson(jax.random.key(0))
+PLACES = ["memory", "disk", "jit", "Auto", "Explicit", "Auto jit", "Explicit jit"]
 
 
-def belief_on_half_of_the_pool():
-    return jlr.condition(jlr.Model(Matern(0.4), beta=1 / NOISE), X, Y)
+class MaternOfOnesOwn(Matern):
+    """Its draws need centres, since the library cannot know the spectrum of an override."""
+
+    def covariance(self, a, b):
+        return super().covariance(a, b)
+
+
+def belief_on_half_of_the_pool(kernel=Matern):
+    return jlr.condition(jlr.Model(kernel(0.4), beta=1 / NOISE), X, Y)
 
 
 def assert_as_exact_draws(picks):
@@ -35,12 +43,16 @@ def assert_as_exact_draws(picks):
     assert abs(np.mean(np.asarray(picks) > 1) - exact) < 4 * np.sqrt(exact * (1 - exact) / len(picks))
 
 
-@pytest.mark.parametrize("place", ["memory", "disk", "jit", "Auto", "Explicit", "Auto jit", "Explicit jit"])
-def test_thompson_picks_as_exact_draws_do_among_the_eligible_rows(place):
-    """Most of the pool is masked out, and is far away or NaN."""
-    pool = np.concatenate([np.full((1000, 1), np.nan, np.float32), POOL + 50, POOL, np.tile(POOL, (15, 1)) + 99])
+@pytest.mark.parametrize(
+    ("kernel", "place"),
+    [*((MaternOfOnesOwn, place) for place in PLACES), *((Matern, place) for place in ("disk", "Auto", "Explicit jit"))],
+)
+def test_thompson_picks_as_exact_draws_do_among_the_eligible_rows(kernel, place):
+    """Most of the pool is masked out, and is far away or NaN. A sample of centres must find the few other rows."""
+    far = np.tile(POOL, (15 if kernel is MaternOfOnesOwn else 1, 1)) + 99
+    pool = np.concatenate([np.full((1000, 1), np.nan, np.float32), POOL + 50, POOL, far])
     mask = pool[:, 0] <= 2
-    belief = belief_on_half_of_the_pool()
+    belief = belief_on_half_of_the_pool(kernel)
 
     def picks(pool, mask, select=jlr.select, **options):
         return select(belief, pool, 300, criterion=DRAWS, mask=mask, replace=True, **options).indices
@@ -50,7 +62,7 @@ def test_thompson_picks_as_exact_draws_do_among_the_eligible_rows(place):
         mesh = jax.make_mesh((jax.device_count(),), ("rows",), axis_types=(getattr(AxisType, kind),))
         arguments = jax.device_put(arguments, NamedSharding(mesh, PartitionSpec("rows")))
     if place == "disk":
-        indices = picks(*arguments, jlr.stream.select, chunk_size=3500)
+        indices = picks(*arguments, jlr.stream.select, chunk_size=len(pool) // 10)
     else:
         indices = (jax.jit(picks) if "jit" in place else picks)(*arguments)
     assert_as_exact_draws(pool[np.asarray(indices)])

@@ -18,14 +18,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..._arrays.chunks import map_rows
-from ..._components.component import contains
+from ..._components.component import Component, contains
 from ..._linalg.algebra import dot, solve_precision
 from ..._runtime.pytree import pytree, replace
 from ...basis._core import features_of
 from ...basis._nystrom import safe_sqrt
-from ...kernels import Gaps
-from ...kernels._core import Embedded, PreparedKernel, random_features, split_off_features
+from ...kernels import Features, Gaps, Kernel, Scaled, Sum
+from ...kernels._core import (
+    Embedded,
+    KernelOfFeatures,
+    PreparedKernel,
+    has_user_part,
+    random_features,
+    split_off_features,
+)
 from ...kernels._spectra import FeatureRequest, normals_by_value
+from ..model import Model
 from ..predictor import Draws, check_draw_count
 from .kernel_predictor import KernelPredictor
 from .posterior_kernel import PosteriorKernel
@@ -34,6 +42,20 @@ from .posterior_kernel import PosteriorKernel
 # their error averages out as the draws' own sampling error does.
 _MOST_DRAWS_IN_A_SET = 256
 _RANDOM_FEATURES = 1024
+
+
+def is_drawn_by_paths(model: Model) -> bool:
+    """Say whether functions of a kernel's model are drawn here, and not as the weights of `to_weights()`.
+
+    A user's kernel has no known spectrum. And a model that is exactly one of a basis should give that model's draws.
+    """
+
+    def has_no_finite_basis(part: Component) -> bool:
+        return isinstance(part, Kernel) and not isinstance(part, Features | Scaled | Sum | KernelOfFeatures)
+
+    if has_user_part(model.kernel):
+        return False
+    return model.prior_mean is not None or contains(model.kernel, has_no_finite_basis)
 
 
 @pytree

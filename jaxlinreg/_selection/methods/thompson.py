@@ -31,6 +31,7 @@ from jax import Array, lax
 from ..._inference.model import Model
 from ..._inference.predictor import Draws
 from ..._inference.process.function_space import FunctionSpace
+from ..._inference.process.pathwise import is_drawn_by_paths
 from ..._inference.weights.weight_space import draw_weights
 from ..._linalg.algebra import dot
 from ..._runtime.devices import Axes, all_gather, min_over_devices
@@ -38,7 +39,6 @@ from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Status
 from ..._runtime.types import as_leaf
 from ...criteria import Criterion
-from ...kernels._core import has_user_part
 from ..beliefs.process import ProcessMoments
 from ..beliefs.weights import ConstantFeatures, WeightsGivenPending, starting_weights_and_constants
 from ..job import Lookahead, Method, PoolProblem, SelectionJob
@@ -134,7 +134,7 @@ class ThompsonProcessMethod(_ThompsonMethod):
     """Thompson sampling by pathwise draws from a Gaussian process. A pool's `phi` is then its inputs."""
 
     def needs_weights(self, criterion: Criterion, model: Model, n_rows: int) -> bool:
-        return has_user_part(model.kernel)
+        return not is_drawn_by_paths(model)
 
     def draws(self, problem: PoolProblem, count: int) -> tuple[Draws, Status]:
         return problem.pool.call_optimised(_draws_of_process, problem.job, problem.first_rows(1), count=count)
