@@ -225,9 +225,9 @@ def _predict_covariance(view: BeliefView, a: Array, b: Array) -> tuple[Array, tu
     if len(a) < len(b):
         transposed, (of_b, of_a) = _predict_covariance(view, b, a)
         return transposed.T, (of_a, of_b)
-    predictor = view.predictor(a).for_rows(len(a))
+    predictor = view.predictor(a)
     row_size = max(predictor.row_size, len(b))
-    covariance = map_rows(predictor.covariance_with(b), a, row_size=row_size, min_rows=predictor.least_chunk_rows)
+    covariance = map_rows(predictor.covariance_with(b), a, row_size=row_size)
     of_b = flag_non_finite_rows(predictor.status, predictor.means(b), ())
     # An invalid row of b spoils every row of the result, so a is blamed only if b is sound.
     of_a = flag_non_finite_rows(predictor.status, jnp.where(of_b.ok, covariance.sum(1), 0), ())

@@ -181,7 +181,10 @@ def _traced_and_static_names(obj: object) -> tuple[tuple[str, ...], tuple[str, .
     # An unflattened object may hold placeholders, so `_traced` remembers which of its attributes were data.
     traced_before = vars(obj).get("_traced", ())
     names = sorted(vars(obj).keys() - {"_traced"})
-    traced = tuple(name for name in names if name in traced_before or is_data(getattr(obj, name)))
+    # What a library class declares static, such as a Matérn kernel's smoothness, stays so in a user's subclass of it.
+    inherited = getattr(obj, "_declared_fields", None)
+    may_be_traced = [name for name in names if inherited is None or name not in inherited.static]
+    traced = tuple(name for name in may_be_traced if name in traced_before or is_data(getattr(obj, name)))
     return traced, tuple(name for name in names if name not in traced)
 
 

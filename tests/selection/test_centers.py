@@ -71,7 +71,7 @@ def test_thompson_picks_as_exact_draws_do_among_the_eligible_rows(kernel, place)
 @pytest.mark.long
 @pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
 def test_thompson_proposes_as_exact_draws_do(transform):
-    belief = belief_on_half_of_the_pool()
+    belief = belief_on_half_of_the_pool(MaternOfOnesOwn)
     propose = transform(lambda bounds: jlr.propose(belief, bounds, 150, criterion=DRAWS).points)
     assert_as_exact_draws(propose(jnp.array([[0.0, 2.0]])))
 

@@ -186,11 +186,13 @@ class KernelPredictor:
     def covariance_with(self, b: Array) -> Callable[[Array], Array]:
         kernel = self.kernel
         columns = self.embed_sound_rows(b)
-        whitened_columns = kernel.whitened(columns)
+        # Solving for b alone leaves one product for each row of a chunk, and no triangular solve.
+        at_labelled = kernel.products(columns).T
+        dual = kernel.dual_weights(at_labelled) if len(kernel) else at_labelled
 
         def with_chunk(a: Array) -> Array:
             rows, nan_if_bad = self.embed(a)
-            explained = dot(kernel.whitened(rows), whitened_columns.T)
+            explained = dot(kernel.products(rows), dual)
             return kernel.scale * (kernel.prior.between(rows, columns) - explained) + nan_if_bad[:, None]
 
         return with_chunk
