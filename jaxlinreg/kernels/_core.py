@@ -280,8 +280,21 @@ def as_kernel(kernel: object) -> Kernel:
     return kernel
 
 
+class InnerProductKernel(TwoStepKernel):
+    """A kernel whose value is the inner product of two embedded rows. A subclass gives only `_embed`."""
+
+    def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        return inner_products(a, b)
+
+    def _variances(self, a: Array, dtype: np.dtype) -> Array:
+        return squared_norms(a)
+
+    def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        return random_projections(request, a)
+
+
 @pytree
-class Features(Composite, TwoStepKernel):
+class Features(Composite, InnerProductKernel):
     """The linear, or dot-product, kernel of a basis's features: k(a, b) = φ(a)·φ(b).
 
     `Model(Features(basis))` is the same model as `Model(basis)`, seen in function space and not in weight space.
@@ -297,15 +310,6 @@ class Features(Composite, TwoStepKernel):
 
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
         return features_of(self.basis, x, dtype)
-
-    def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
-        return inner_products(a, b)
-
-    def _variances(self, a: Array, dtype: np.dtype) -> Array:
-        return squared_norms(a)
-
-    def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
-        return random_projections(request, a)
 
     def _split_off_features(self) -> KernelSplit:
         return KernelSplit([(self.basis, 1.0)], None)

@@ -5,12 +5,11 @@ import numpy as np
 from jax import Array
 
 from .._arrays.inputs import as_count, as_parameter
-from .._linalg.algebra import dot, inner_products, squared_norms
+from .._linalg.algebra import dot
 from .._runtime.devices import distinct_values
 from .._runtime.pytree import assign, pytree, static
 from .._runtime.types import ArrayLike
-from ._core import TwoStepKernel
-from ._spectra import FeatureRequest, random_projections
+from ._core import InnerProductKernel
 
 MAX_TASKS = 256
 # With equal loadings in two columns, the gradient could never tell them apart. Each later column starts at this size.
@@ -18,7 +17,7 @@ _LATER_LOADING = 0.1
 
 
 @pytree
-class Coregion(TwoStepKernel):
+class Coregion(InnerProductKernel):
     """The covariance between tasks, for one column of their codes 0, 1, …: k(i, j) = B[i, j], with B = WWᵀ + diag(κ).
 
     Times a kernel of the other columns, it is the intrinsic coregionalisation model (Bonilla, Chai and Williams, 2008).
@@ -99,12 +98,3 @@ class Coregion(TwoStepKernel):
         root = jnp.concatenate([self.loadings, jnp.diag(jnp.sqrt(self.variances))], axis=1).astype(dtype)
         is_task = x == np.arange(self.n_tasks, dtype=dtype)
         return dot(jnp.where(is_task.any(1, keepdims=True), is_task, jnp.nan).astype(dtype), root)
-
-    def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
-        return inner_products(a, b)
-
-    def _variances(self, a: Array, dtype: np.dtype) -> Array:
-        return squared_norms(a)
-
-    def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
-        return random_projections(request, a)
