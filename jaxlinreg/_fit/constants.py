@@ -125,11 +125,8 @@ UNTUNED_SIGNAL_TO_NOISE = 10.0
 
 # Floating-point precision
 
-#: The c in the floor on the noise variance, about c·n·ε·v, for n rows, machine epsilon ε and prior variance v. Rounding
-#: moves a mean by about n·ε·v / (4σ), where σ is the noise's deviation. At this floor, that is σ / 24.
-NOISE_OVER_ROUNDING = 6
-#: The same c, for a model that only picks. Picks tolerate more rounding than predictions do, and a higher floor would
-#: blur the differences between the best rows.
+#: The `margin` of `rounding_floor` for a model that only picks. Picks tolerate more rounding than predictions do, and
+#: a higher floor would blur the differences between the best rows.
 PICKS_NOISE_OVER_ROUNDING = 2
 #: Float32 is used only if the scales of the inputs and labels are within this factor of 1. Their fourth powers then
 #: neither overflow nor underflow.

@@ -14,7 +14,7 @@ typical label, and its `least_noise_variance` that of the label whose known nois
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import cast
 
 import jax
 import numpy as np
@@ -22,8 +22,8 @@ import numpy as np
 from .._arrays.inputs import LabelledRows, default_float, erased_column
 from .._inference.beliefs import Separate, SingleBelief
 from .._inference.conditioning import condition
-from .._inference.model import Model, with_float64_columns_noted, with_parts_wrapped
-from .._inference.precision import precision_for
+from .._inference.model import Model, computing_in_float64, with_float64_columns_noted, with_parts_wrapped
+from .._inference.precision import cast_floats, precision_for
 from .._inference.prediction import predict, predict_mean
 from .._inference.process.iterative import solve_posterior_means
 from .._inference.process.on_host import HostFactor, means_on_host
@@ -38,8 +38,6 @@ from .calibration import NORMAL_95, LeftOutRows, pure_error_bound, variance_infl
 from .constants import AVERAGED_ROWS, FLOAT32_RANGE, LABELS_PER_HELD_OUT, PICKS_NOISE_OVER_ROUNDING
 from .tuned_model import Capacity, ModelSettings, TunedModel, is_process_model, rounding_floor
 from .warp import LabelWarp
-
-Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,15 +201,13 @@ class FittedOutput:
 
     def with_float64_model(self) -> "FittedOutput":
         """Make the model compute in float64, for inputs that need it. The result must be conditioned again."""
-        with in_float64():
-            model = _cast_floats(self.model, default_float())
-        return self.with_model(replace(model, _result_dtype=model._result_dtype or self.model.beta.dtype.name))
+        return self.with_model(computing_in_float64(self.model, self.model.beta.dtype))
 
     def with_known_prior_mean(self, level: float) -> "FittedOutput":
         """Condition the default model again, with a mean that reverts to `level` far from every labelled row."""
         build_kernel = cast(Callable[[], Kernel], self.tuned.kernel_with_known_level)
         with in_float64():
-            kernel, prior_mean = _cast_floats((build_kernel(), float(level)), self.model.beta.dtype)
+            kernel, prior_mean = cast_floats((build_kernel(), float(level)), self.model.beta.dtype)
         return self.conditioned_on(self.factored_rows, replace(self.model, kernel=kernel, prior_mean=prior_mean))
 
     def with_label_range(self, ends: tuple[float, float] | None) -> "FittedOutput":
@@ -224,7 +220,7 @@ class FittedOutput:
     def with_earlier_means(self, earlier_means: Basis | None) -> "FittedOutput":
         """Keep what earlier tasks predict beside the belief, in the belief's floating-point type."""
         with precision_for(self.model):
-            return dataclasses.replace(self, earlier_means=_cast_floats(earlier_means, self.model.beta.dtype))
+            return dataclasses.replace(self, earlier_means=cast_floats(earlier_means, self.model.beta.dtype))
 
     def with_input_transform(self, wrap: Callable[[Basis], Basis]) -> "FittedOutput":
         """Make the belief transform its inputs first. wrap(basis) must give that basis of the transformed inputs."""
@@ -306,10 +302,10 @@ def _unconditioned_output(tuned: TunedModel, settings: ModelSettings, result_dty
     beta = np.float64(1 / tuned.noise_variance)
     model = replace(tuned.model, beta=beta, _result_dtype=result_dtype, _classes=tuned.classes)
     if result_dtype is None:
-        model = _cast_floats(model, settings.dtype)
+        model = cast_floats(model, settings.dtype)
     else:
         # Later calls can then refuse float32 in the columns whose variation it would round away.
-        model = with_float64_columns_noted(_cast_floats(model, np.dtype(float)), _all_inputs(tuned, settings))
+        model = with_float64_columns_noted(cast_floats(model, np.dtype(float)), _all_inputs(tuned, settings))
     noise_scale = (tuned.noise_shares / float(tuned.model.beta) + np.square(tuned.known_noise)) / tuned.noise_variance
     return FittedOutput(model, tuned.x, tuned.labels, noise_scale, tuned, settings.capacity, settings.seed)
 
@@ -375,13 +371,3 @@ def _float32_blurs(size: float, variance: float) -> bool:
 def _all_inputs(tuned: TunedModel, settings: ModelSettings) -> np.ndarray:
     """Return the labelled rows and the pool's sample, in float64."""
     return np.concatenate([tuned.x, settings.preprocessing.pool_sample], dtype=float)
-
-
-def _cast_floats(tree: Tree, dtype: np.dtype) -> Tree:
-    """Cast a pytree's floating leaves. That is done on the host, which compiles nothing."""
-
-    def cast_leaf(leaf: object) -> object:
-        is_float = isinstance(leaf, float) or getattr(leaf, "dtype", None) in (np.float32, np.float64)
-        return jax.device_put(np.asarray(leaf, dtype)) if is_float else leaf
-
-    return jax.tree.map(cast_leaf, tree)

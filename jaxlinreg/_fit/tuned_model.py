@@ -21,6 +21,7 @@ from jax import Array
 from .._arrays.inputs import default_float
 from .._arrays.padding import padded_rows
 from .._inference.model import Model, with_parts_wrapped
+from .._inference.precision import ROUNDING_MARGIN, noise_over_rounding
 from .._inference.prediction import predict, predict_mean
 from .._inference.tuning.parameters import Tunable
 from .._inference.tuning.tune import tune
@@ -43,7 +44,6 @@ from .constants import (
     EXACT_NOISE_SHARE,
     FEW_LABELS,
     KNOWN_LEVEL_VARIANCE,
-    NOISE_OVER_ROUNDING,
     Hyperprior,
 )
 from .default_kernel import DefaultKernelFamily, n_fitted_widths
@@ -171,12 +171,12 @@ class TunedModel:
         return 1 / float(self.model.beta) + float(known_variance)
 
 
-def rounding_floor(n_rows: int, dtype: np.dtype, margin: float = NOISE_OVER_ROUNDING) -> float:
+def rounding_floor(n_rows: int, dtype: np.dtype, margin: float = ROUNDING_MARGIN) -> float:
     """Return the least ratio of noise variance to prior variance at which rounding is harmless, for n rows.
 
     It is about `margin` · n · ε, for the machine epsilon ε of `dtype`.
     """
-    return max(margin * (n_rows + 8) * float(np.finfo(dtype).eps), 1e-10)
+    return max(noise_over_rounding(n_rows, margin) * float(np.finfo(dtype).eps), 1e-10)
 
 
 def tune_output(

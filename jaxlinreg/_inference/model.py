@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays.inputs import as_parameter, working_dtype
+from .._arrays.inputs import as_parameter, default_float, working_dtype
 from .._components.component import Component, read_inputs
 from .._components.paths import leaves_by_path, matching_paths, parameter_paths, path_text
 from .._components.rounding import columns_needing_float64
 from .._runtime.devices import MODERATE_WORK, run_program
+from .._runtime.float64 import in_float64
 from .._runtime.pytree import assign, build_unchecked, optional, pytree, replace, static
 from .._runtime.types import ArrayLike, Table
 from ..basis import Basis, Concat, Constant
@@ -29,7 +30,7 @@ from ..kernels._core import as_kernel, split_off_features, with_names_looked_up
 from ..kernels._inducing import Inducing, with_synthetic_centers
 from ..tables import Schema
 from ..tables._classes import Classes
-from .precision import KeepsPrecision, in_belief_precision
+from .precision import KeepsPrecision, cast_floats, in_belief_precision
 
 T = TypeVar("T")
 
@@ -215,6 +216,13 @@ def with_parts_wrapped(model: Model, **wrapped: Component) -> Model:
         steps = next(path_text(path) for path, node in nodes if node is inner)
         fixed = {re.sub(rf"^{field}\.", f"{field}.{steps}.", path) for path in fixed}
     return replace(model, **wrapped, fixed=tuple(sorted(fixed)))
+
+
+def computing_in_float64(model: Model, result_dtype: np.dtype) -> Model:
+    """Return the model as one that needs float64. Its results have `result_dtype`, unless it has set another."""
+    with in_float64():
+        widened = cast_floats(model, default_float())
+    return replace(widened, _result_dtype=model._result_dtype or result_dtype.name)
 
 
 def with_float64_columns_noted(model: Model, x: np.ndarray) -> Model:

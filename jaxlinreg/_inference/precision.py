@@ -1,7 +1,7 @@
 """Support for beliefs that need float64, whatever JAX's setting. Here "precision" means that of floating point.
 
-`fit` and `suggest` make such a belief where float32 would be wrong, by setting its model's `_result_dtype`. The
-*verbs*, the public functions of a belief (a prior or a posterior), are wrapped in `in_belief_precision`. That turns
+`fit`, `suggest` and `tune` make such a belief where float32 would be wrong, by setting its model's `_result_dtype`.
+The *verbs*, the public functions of a belief (a prior or a posterior), are wrapped in `in_belief_precision`. That turns
 float64 on for the call and casts the results to `_result_dtype`. The checks here refuse inputs and labels whose
 variation float32 has *erased* (rounded away), or would erase.
 """
@@ -32,6 +32,25 @@ T = TypeVar("T")
 
 # What the verbs call their arguments that hold inputs.
 _INPUT_ARGUMENTS = ("x", "a", "b", "pool", "pending", "centers", "candidates", "existing")
+# The c in the floor on the noise variance, about c·n·ε·v, for n rows, machine epsilon ε and prior variance v. Rounding
+# moves a mean by about n·ε·v / (4σ), where σ is the noise's deviation. At this floor, that is σ / 24.
+ROUNDING_MARGIN = 6
+
+
+def noise_over_rounding(n_rows: int, margin: float = ROUNDING_MARGIN) -> float:
+    """Return the floor on the noise variance of n rows, as a multiple of the rounding error of a prior variance."""
+    # The 8 is empirical. It allows for the rounding that even a few rows have.
+    return margin * (n_rows + 8)
+
+
+def cast_floats(tree: T, dtype: np.dtype) -> T:
+    """Cast a pytree's floating leaves. That is done on the host, which compiles nothing."""
+
+    def cast_leaf(leaf: object) -> object:
+        is_float = isinstance(leaf, float) or getattr(leaf, "dtype", None) in (np.float32, np.float64)
+        return jax.device_put(np.asarray(leaf, dtype)) if is_float else leaf
+
+    return jax.tree.map(cast_leaf, tree)
 
 
 class PrecisionNeeds(Protocol):

@@ -51,8 +51,8 @@ class BasisStart:
     compressed: Compressed | None
     n_features: int = static()
 
-    @property
-    def rounding(self) -> float:
+    def rounding(self, model: Model) -> float:
+        """Return 0, since the rounding error of the log marginal likelihood is not estimated for a basis."""
         return 0.0
 
     def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
@@ -69,6 +69,7 @@ class BasisStart:
         return _log_evidence_from_compressed(model, self.compressed, data, axes)
 
     def penalty(self, model: Model) -> Array:
+        """Return what the log marginal likelihood would lose if `noise_floor` were added to the residuals."""
         return model.beta.astype(self.noise_floor.dtype) * self.noise_floor / 2
 
 
@@ -80,7 +81,7 @@ def _log_evidence_from_compressed(
     identity_model = replace(with_alpha_per_feature(model, data.x, dtype), basis=Identity())
     rows = LabelledRows(compressed.rows, compressed.targets, None)
     prior = WeightSpace.of(identity_model).prior_for(rows)
-    value, n_compressed, status = log_evidence_and_count(identity_model, prior, rows, ())
+    value, n_compressed, status = log_evidence_and_count(identity_model, prior, rows, axes=())
     # The labels' other dimensions are pure noise, whose sum of squares is `compressed.residual`.
     beta = model.beta.astype(dtype)
     n_pure_noise = data.n_outputs * (compressed.count - n_compressed)
@@ -104,14 +105,17 @@ class BasisStartFinder:
     model: Model
     trained: tuple[str, ...]
 
+    # A basis is quick even when it is compiled with no optimisation, so no work is added to `run_program`'s estimate.
     least_work = 0.0
-    warns_of_float32 = False
+    # Its penalty acts only on a fit with no residual, so a large one is no reason to try float64.
+    may_need_float64 = False
 
     def needs_search(self) -> bool:
         """Return True, since the search also computes the start's `noise_floor`."""
         return True
 
     def search_suffices(self, data: LabelledRows) -> bool:
+        """Say whether only a scalar α and β are trained, whose best values the singular values give exactly."""
         return self._has_fixed_noise_proportions(data) and trains_scalar_precisions_only(self.model, self.trained)
 
     def _has_fixed_noise_proportions(self, data: LabelledRows) -> bool:
@@ -122,6 +126,7 @@ class BasisStartFinder:
         return not contains(self.model.basis, lambda part: getattr(part, "_leaves_variance_out", False))
 
     def search(self, data: LabelledRows, keeps_width_ratios: bool, axes: Axes) -> SearchedStart:
+        """Return the best point of the grid, judged on all the rows."""
         view = WeightSpace.of(self.model)
         dtype = view.dtype(data.x, data.y)
         prior = view.weights(data.x, dtype)
@@ -140,7 +145,9 @@ class BasisStartFinder:
         # The grid's first point is the model as it was given.
         details = jax.tree.map(lambda stacked: stacked[0], best.all_details)
         # A flat prior is a fault only if α is to stay as it is.
-        prior_status = prior.status if "alpha" in self.trained else prior.covariance_root()[1]
+        prior_status = prior.status
+        if "alpha" not in self.trained:
+            _, prior_status = prior.covariance_root()
         status = flag_unusable_labels(prior_status.then(details.status), data, axes)
         start = BasisStart(best.model, details.noise_floor, details.compressed, n_features)
         # The search's value has the penalty subtracted, and lacks the term for the rows' noise scales.
@@ -173,7 +180,8 @@ def _best_precisions(model: Model, x: Array, compressed: Compressed, trained: tu
     if "alpha" in trained:
         base_alpha = jnp.where((base_alpha > 0).all(), base_alpha / base_alpha.max(), 1)
     prior = WeightSpace.of(replace(model, alpha=base_alpha)).weights(x, dtype)
-    rows = prior.covariance_root()[0].whiten(compressed.rows)
+    prior_root, _ = prior.covariance_root()
+    rows = prior_root.whiten(compressed.rows)
     residuals = compressed.targets - dot(compressed.rows, prior.mean)[:, None]
     singular_values, projected, _ = svd_with_targets(rows, residuals)
     top = jnp.where(singular_values[0] > 0, singular_values[0], 1)

@@ -19,6 +19,7 @@ from ..._runtime.devices import MODERATE_WORK, Axes, all_gather
 from ..._runtime.pytree import pytree, replace, static
 from ..._runtime.status import Status
 from ..model import Model
+from ..precision import noise_over_rounding
 from ..process.function_space import FunctionSpace
 from .parameters import Tunable
 from .spectrum import BestPrecisions, Spectrum
@@ -33,14 +34,18 @@ class GivenStart(NamedTuple):
     """
 
     model: Model
-    # The rounding error of the log marginal likelihood is not estimated.
-    rounding: float = 0.0
+
+    def rounding(self, model: Model) -> float:
+        """Return 0, since the rounding error of the log marginal likelihood is not estimated."""
+        return 0.0
 
     def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
+        """Return the log marginal likelihood, with a fault if the labels are unusable."""
         value, status = FunctionSpace.of(model).log_evidence(data, axes)
         return value, flag_unusable_labels(status, lax.stop_gradient(data), axes)
 
     def penalty(self, model: Model) -> float:
+        """Return 0, since neither precision is trained."""
         return 0.0
 
 
@@ -58,20 +63,22 @@ class KernelStart:
     sample: LabelledRows
     n_rows: int = static()
 
-    @property
-    def rounding(self) -> Array | float:
+    def rounding(self, model: Model) -> Array | float:
         """Return the rounding error of the log marginal likelihood per label, with a safety factor of 4."""
-        return 4 * self._rounding_over_noise(self.model) if self.n_rows else 0.0
+        return 4 * self._rounding_over_noise(model) if self.n_rows else 0.0
 
     def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
+        """Return the log marginal likelihood of labels that the search has already checked."""
         return FunctionSpace.of(model).log_evidence(data, axes)
 
     def penalty(self, model: Model) -> Array | float:
-        """Return a penalty that keeps the noise above the rounding of the kernel's matrix, or 0 if `n_rows` is 0."""
+        """Return a penalty on a noise below the floor at which rounding is harmless, or 0 if `n_rows` is 0."""
         if self.n_rows == 0:
             return 0.0
-        # Rounding errors add up over the rows, so the penalty grows with their number. The constants are empirical.
-        return 8 * self.n_rows**1.5 * self._rounding_over_noise(model)
+        floor_over_noise = noise_over_rounding(self.n_rows) * self._rounding_over_noise(model)
+        # The power makes it a barrier, which hardly moves an optimum whose noise is above the floor.
+        # With an integer power, the compiler would raise each constant factor to it alone, and ε⁴ can underflow.
+        return floor_over_noise**4.0 / 4
 
     def _rounding_over_noise(self, model: Model) -> Array:
         """Return the rounding error of a row's prior variance divided by its noise variance, on average."""
@@ -90,9 +97,11 @@ class KernelStartFinder:
 
     # `run_program` optimises by the work that it is told of, and an unoptimised kernel is too slow for a descent.
     least_work = MODERATE_WORK
-    warns_of_float32 = True
+    # Its penalty holds the noise above a floor, which is far lower in float64.
+    may_need_float64 = True
 
     def needs_search(self) -> bool:
+        """Say whether α, β or a width is trained."""
         searched = {"alpha", "beta"} | Tunable(self.model).declared_paths("widths")
         return not searched.isdisjoint(self.trained)
 
@@ -101,6 +110,7 @@ class KernelStartFinder:
         return False
 
     def search(self, data: LabelledRows, keeps_width_ratios: bool, axes: Axes) -> SearchedStart:
+        """Return the best point of the grid, judged on a sample of the rows."""
         model, trained = self.model, self.trained
         all_rows = all_gather(data, axes)
         sample = starting_sample(all_rows)
@@ -131,13 +141,14 @@ def _best_precisions(model: Model, data: LabelledRows, trained: tuple[str, ...])
     eigenvalues, eigenvectors = jnp.linalg.eigh(jnp.nan_to_num(matrix))
     label_squares = squared_norms(crossprod(eigenvectors, labels))
     greatest = jnp.where(eigenvalues[-1] > 0, eigenvalues[-1], 1)
+    total_weight, _ = count_observations(data, dtype, axes=())
     label_spectrum = Spectrum(
         eigenvalues=eigenvalues.clip(0) / greatest,
         top_singular_value=jnp.sqrt(greatest),
         label_squares=label_squares,
         # The eigenvectors span all the labels, so only rounding is left over. It keeps the best noise above zero.
         other_squares=epsilon(label_squares) * jnp.where(label_squares.sum() > 0, label_squares.sum(), 1),
-        n_rows=count_observations(data, dtype, ())[0],
+        n_rows=total_weight,
         n_outputs=data.n_outputs,
     )
 

@@ -219,7 +219,7 @@ class Objective:
         """Return the loss and its gradient at a point. This is all that SciPy's descent compiles."""
         (value, (optimum, status)), gradient = jax.value_and_grad(self.loss, has_aux=True)(point, data, axes)
         status = status.flag(~jnp.isfinite(jnp.append(gradient, value)).all(), Fault.BAD_START)
-        return Evaluation(value, gradient, optimum, status, self._stopping(data, axes))
+        return Evaluation(value, gradient, optimum, status, self._stopping(optimum, data, axes))
 
     def optimum_at(self, point: Array, loss: Array, data: LabelledRows, axes: Axes) -> Optimum:
         """Return the parameters at a point, and recover their log marginal likelihood from the loss there."""
@@ -230,12 +230,13 @@ class Objective:
         log_evidence = penalty - self._log_prior(point, moved, count.dtype) - loss.astype(count.dtype) * count
         return Optimum(values, log_evidence, penalty)
 
-    def _stopping(self, data: LabelledRows, axes: Axes) -> Stopping:
+    def _stopping(self, optimum: Optimum, data: LabelledRows, axes: Axes) -> Stopping:
         """Return the stopping rule. Thresholds in nats are divided by the number of observations, as the loss is.
 
         A descent stops at `max_steps`, at a negligible gradient, or after several steps that each improve the loss by
-        less than the tolerance, a millionth of a nat, or the loss's rounding error.
+        less than the tolerance, a millionth of a nat, or the loss's rounding error at the parameters in `optimum`.
         """
+        rounding = self.start.rounding(self._initial.with_values(optimum.values).model)
         count = self._n_observations(data, axes)
         return Stopping(
             max_steps=self.settings.max_steps,
@@ -243,7 +244,7 @@ class Objective:
             small_change=self.settings.tolerance / count,
             # With this slope and a curvature of one nat, as a vague prior gives, only the tolerance is left to gain.
             small_gradient=jnp.sqrt(2 * self.settings.tolerance) / count,
-            absolute_error=jnp.maximum(jnp.maximum(1e-6 / count, self.start.rounding), 8 * epsilon(count)),
+            absolute_error=jnp.maximum(jnp.maximum(1e-6 / count, rounding), 8 * epsilon(count)),
             relative_error=8 * epsilon(count),
         )
 

@@ -35,9 +35,8 @@ class StartingPoint(Protocol):
     def model(self) -> Model:
         """Return the model to descend from."""
 
-    @property
-    def rounding(self) -> Array | float:
-        """Return an estimate of the rounding error in the log marginal likelihood, per label."""
+    def rounding(self, model: Model) -> Array | float:
+        """Return an estimate of the rounding error in this model's log marginal likelihood, per label."""
 
     def log_evidence(self, model: Model, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
         """Return the log marginal likelihood of a model that differs from the start's only in what is trained."""
@@ -71,8 +70,8 @@ class StartFinder(Protocol):
         """Return a floor on the estimate of operations by which `run_program` decides how hard to optimise."""
 
     @property
-    def warns_of_float32(self) -> bool:
-        """Say whether a large `penalty` in float32 should warn the user that float64 would find a better model."""
+    def may_need_float64(self) -> bool:
+        """Say whether the start's `penalty` holds the noise above a floor, which float64 would lower."""
 
     def needs_search(self) -> bool:
         """Say whether there is anything to search over. If not, tuning starts from the model as it was given."""
@@ -96,13 +95,14 @@ def trains_scalar_precisions_only(model: Model, trained: tuple[str, ...]) -> boo
 
 def flag_unusable_labels(status: Status, data: LabelledRows, axes: Axes) -> Status:
     """Flag data whose sample weights sum to 0, and labels so small that squared residuals could underflow."""
-    dtype = status.condition.dtype
+    dtype = status.condition.dtype  # A status holds its condition number in the type that is computed in.
     y = data.y.astype(dtype).reshape(len(data.y), data.n_outputs)
     if data.weight is not None:
         y = jnp.where(data.weight[:, None] > 0, y, 0)
     largest = max_over_devices(jnp.abs(y).max(), axes)
     limits = jnp.finfo(dtype)
-    status = status.flag(count_observations(data, dtype, axes)[0] == 0, Fault.NO_EVIDENCE)
+    total_weight, _ = count_observations(data, dtype, axes)
+    status = status.flag(total_weight == 0, Fault.NO_EVIDENCE)
     return status.flag((largest > 0) & (largest < (limits.tiny / limits.eps) ** 0.5), Fault.SMALL_LABELS)
 
 

@@ -7,7 +7,7 @@ finds the optimum itself. `trained` holds the paths of the parameters that are t
 """
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +22,14 @@ from ..._runtime.devices import Axes, max_over_devices, run_program, sum_over_de
 from ..._runtime.errors import USE_FLOAT64, AssumptionWarning, ConvergenceWarning, PrecisionWarning, warn
 from ..._runtime.no_derivative import without_derivative
 from ..._runtime.processor import is_staging
-from ..._runtime.pytree import pytree
+from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
-from ..._runtime.types import ArrayLike, Table
+from ..._runtime.types import ArrayLike, Numbers, Table
 from ..._runtime.usercode import as_traceable
 from ...basis._core import Basis
 from ...basis._function import BasisLike, as_basis
 from ..beliefs import labels_as_modelled, view_of
-from ..model import Model, for_table
+from ..model import Model, computing_in_float64, for_table
 from ..precision import in_belief_precision
 from .basis_start import BasisStartFinder
 from .descent import TuningOutcome, descend_from_the_host, descend_in_a_program
@@ -43,9 +43,11 @@ if TYPE_CHECKING:
 
 # A noise standard deviation below this share of the labels' range has *collapsed*: the model interpolates the labels.
 _COLLAPSED_NOISE = 1e-3
-# Tuning subtracts a penalty from the log evidence, to keep the noise above rounding error. A penalty of more than this
-# many nats has moved the optimum.
-_LARGE_PENALTY = 5.0
+# Tuning subtracts a penalty from the log evidence, to keep the noise above a floor that rounding sets. Past this many
+# nats the floor *holds* the result, which is then some nats or more short of the optimum.
+_LARGE_PENALTY = 0.5
+# Labels count as free of noise if float64 makes their noise precision this many times what float32 could reach.
+_NOISELESS_RATIO = 100
 # Tuning makes about this many passes over the rows, which sets how much its programs are optimised.
 _TYPICAL_PASSES = 50
 _NO_DERIVATIVE = (
@@ -75,6 +77,20 @@ class TuneResult:
     warp: Basis | None = None
 
 
+class _Attempt(NamedTuple):
+    """The result of tuning in one floating-point type, with what is needed to judge it.
+
+    Attributes:
+        result: what `tune` would return.
+        is_held_by_float32: whether float32's floor on the noise has kept it from the optimum.
+        collapse_threshold: the standard deviation below which the noise counts as collapsed.
+    """
+
+    result: TuneResult
+    is_held_by_float32: Numbers
+    collapse_threshold: Array | float
+
+
 @in_belief_precision
 def tune(
     model: Model,
@@ -95,8 +111,12 @@ def tune(
     """Maximise the log evidence (log marginal likelihood) over a model's hyperparameters.
 
     Trainable α and β (the prior and noise precisions) start from the data. Trainable widths (length scales) start from
-    the best of several multiples of their given values, and of the inputs' spread. It warns if it does not converge, if
-    the noise collapses towards zero, or if float32 limits how small the noise can be.
+    the best of several multiples of their given values, and of the inputs' spread. It warns if it does not converge, or
+    if the noise collapses towards zero.
+
+    Where float32 cannot carry the best kernel beside the labels' noise, it tunes again in float64. The model then
+    computes in float64, as one from `fit` may. Under jit or vmap it cannot do that, and `converged` is False. Labels
+    with no noise have no best β, so they get the least noise that their type can carry, with a warning in float32.
 
     The result has exact derivatives if only a scalar α and β are trained, with no `optimizer`, `log_prior`, `noise` or
     `warp`. Otherwise asking for derivatives is an error.
@@ -125,12 +145,38 @@ def tune(
     _check_types(model, optimizer, log_prior)
     model = for_table(model, x)
     settings = _read_settings(max_steps, tolerance, width_spread, log_prior)
-    initial = Tunable(model, None if warp is None else as_basis(warp))
-    data = read_labelled_rows(model._component, x, labels_as_modelled(model, x, y), sample_weight, noise_scale, noise)
+    warp = None if warp is None else as_basis(warp)
+    trained = Tunable(model, warp).paths_to_train(trainable)
+
+    @in_belief_precision
+    def tune_from(start: Model) -> _Attempt:
+        labels = labels_as_modelled(start, x, y)
+        data = read_labelled_rows(start._component, x, labels, sample_weight, noise_scale, noise)
+        return _attempt(Tunable(start, warp), settings, data, trained, optimizer)
+
+    attempt = tune_from(model)
+    if is_traced(attempt):
+        return replace(attempt.result, converged=attempt.result.converged & ~attempt.is_held_by_float32)
+    if attempt.is_held_by_float32:
+        in_float64 = tune_from(computing_in_float64(model, np.dtype(np.float32)))
+        if float(in_float64.result.model.beta) < _NOISELESS_RATIO * float(attempt.result.model.beta):
+            attempt = in_float64
+    _warn_if_unreliable(attempt, max_steps)
+    return attempt.result
+
+
+def _attempt(
+    initial: Tunable,
+    settings: TuneSettings,
+    data: LabelledRows,
+    trained: tuple[str, ...],
+    optimizer: "optax.GradientTransformation | None",
+) -> _Attempt:
+    """Tune once, by whichever route suits, in the floating-point type of the model and the data."""
+    model = initial.model
     view = view_of(model)
     view.check_label_count(len(data.x))
     data = pad_labelled_rows(data, initial, settings)
-    trained = initial.paths_to_train(trainable)
     finder = _start_finder_for(model, trained)
     work = max(view.work(data.x, passes=_TYPICAL_PASSES), finder.least_work)
 
@@ -151,9 +197,10 @@ def tune(
     tuned = initial.with_values(outcome.optimum.values)
     ok = jax.device_put(outcome.status.ok)
     result = TuneResult(tuned.model, outcome.optimum.log_evidence, outcome.converged, outcome.steps, ok, tuned.warp)
-    if not is_traced((result, outcome, collapse_threshold)):
-        _warn_if_unreliable(result, finder, outcome.optimum.penalty, float(collapse_threshold), max_steps)
-    return result
+    # A comparison in NumPy compiles nothing.
+    penalty = outcome.optimum.penalty if is_traced(outcome) else np.asarray(outcome.optimum.penalty)
+    is_held = (penalty > _LARGE_PENALTY) & (finder.may_need_float64 and penalty.dtype == np.float32)
+    return _Attempt(result, is_held, collapse_threshold)
 
 
 def _check_types(model: object, optimizer: object, log_prior: object) -> None:
@@ -184,10 +231,9 @@ def _start_finder_for(model: Model, trained: tuple[str, ...]) -> StartFinder:
     return KernelStartFinder(model, trained) if model.has_kernel else BasisStartFinder(model, trained)
 
 
-def _warn_if_unreliable(
-    result: TuneResult, finder: StartFinder, penalty: Array, collapse_threshold: float, max_steps: int
-) -> None:
+def _warn_if_unreliable(attempt: _Attempt, max_steps: int) -> None:
     """Warn if the descent did not converge, if the noise has collapsed, or if float32 has kept it too large."""
+    result = attempt.result
     noise_deviation = float(result.model.beta) ** -0.5
     if not result.converged:
         warn(
@@ -195,17 +241,17 @@ def _warn_if_unreliable(
             "is the best model found. Raise max_steps, train fewer parameters, or use float64.",
             ConvergenceWarning,
         )
-    if noise_deviation < collapse_threshold:
+    if noise_deviation < float(attempt.collapse_threshold):
         warn(
             f"The noise has collapsed to a standard deviation of {noise_deviation:.2g}: with so few "
             "rows the model can pass through every label, and its intervals will be too narrow. Put a prior on beta "
             "with log_prior=, remove copied rows, or use jaxlinreg.fit.",
             AssumptionWarning,
         )
-    if finder.warns_of_float32 and penalty.dtype == np.float32 and float(penalty) > _LARGE_PENALTY:
+    if attempt.is_held_by_float32:
         warn(
-            "The labels favour less noise than float32 can carry beside this kernel, so tune has stopped at a standard "
-            f"deviation of {noise_deviation:.2g}. For the best model, use jaxlinreg.fit, or {USE_FLOAT64}.",
+            "The labels look free of noise, so the model has the least noise that float32 can carry, a standard "
+            f"deviation of {noise_deviation:.2g}. For narrower intervals, use jaxlinreg.fit, or {USE_FLOAT64}.",
             PrecisionWarning,
         )
 

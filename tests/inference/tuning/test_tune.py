@@ -311,8 +311,8 @@ def mauna_loa():
 
 
 @pytest.mark.long
-def test_a_tolerance_reaches_scikit_learns_evidence_on_mauna_loa(x64):
-    model, years, level = mauna_loa()
+def test_a_tolerance_reaches_scikit_learns_evidence_on_mauna_loa():
+    _, years, level = mauna_loa()
     kernel = (
         2500.0 * peer.RBF(50.0)
         + 4.0 * peer.RBF(100.0) * peer.ExpSineSquared(1.0, 1.0, periodicity_bounds="fixed")
@@ -321,14 +321,25 @@ def test_a_tolerance_reaches_scikit_learns_evidence_on_mauna_loa(x64):
         + peer.WhiteKernel(0.01)
     )
     theirs = GaussianProcessRegressor(kernel).fit(years[:, None], level)
-    ours = jlr.tune(model, years, level, tolerance=0.01)
-    assert ours.converged and ours.log_evidence > theirs.log_marginal_likelihood_value_ - 1
+    # Float32 cannot carry this model, so the result is the same whether or not float64 is on.
+    for has_float64 in (False, True):
+        with jax.enable_x64(has_float64):
+            ours = jlr.tune(mauna_loa()[0], years, level, tolerance=0.01)
+            assert ours.converged and ours.log_evidence > theirs.log_marginal_likelihood_value_ - 1
+            means = jlr.predict_mean(jlr.condition(ours.model, years, level), years)
+        assert means.dtype == ours.log_evidence.dtype == (np.float64 if has_float64 else np.float32)
+        np.testing.assert_allclose(np.asarray(means), theirs.predict(years[:, None]), atol=0.02)
 
 
 @pytest.mark.slow
-def test_tune_says_where_float32_holds_the_noise_up():
-    with pytest.warns(jlr.PrecisionWarning, match="less noise than float32 can carry"):
-        jlr.tune(*mauna_loa(), tolerance=0.01)
+def test_float32_gives_way_to_float64_for_a_small_noise_but_not_for_none(rng):
+    x = rng.random((100, 2))
+    model, exact, noise = jlr.Model(Matern(np.ones(2))), wave_and_slope(x), 1e-3 * rng.normal(size=100)
+    assert jlr.tune(model, x, exact + noise).model.beta.item() ** -0.5 == pytest.approx(1e-3, rel=0.3)
+    assert not jax.jit(lambda y: jlr.tune(model, x, y).converged)(exact + noise)
+    with pytest.warns(jlr.PrecisionWarning, match="look free of noise"):
+        belief = jlr.condition(jlr.tune(model, x, exact).model, x, exact)
+    np.testing.assert_allclose(jax.jit(jlr.predict_mean)(belief, x), exact, atol=0.02)
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -349,8 +360,7 @@ def test_a_tolerance_keeps_a_season_in_years_from_1990(dtype, rng, is_compiled):
         y = (truth[:60] + 0.1 * rng.normal(size=60)).astype(dtype)
         theirs = GaussianProcessRegressor(kernel).fit(years[:60, None], y.astype(float))
         ours = tuned(y)
-        # In float32 the noise must also stay above the rounding of the kernel's matrix, which costs some evidence.
-        assert ours.log_evidence > theirs.log_marginal_likelihood_value_ - (1 if dtype == np.float64 else 3)
+        assert ours.log_evidence > theirs.log_marginal_likelihood_value_ - 1
         forecast = jlr.predict_mean(jlr.condition(ours.model, years[:60].astype(dtype), y), years[60:].astype(dtype))
         assert np.sqrt(np.mean(np.square(forecast - truth[60:]))) < 0.25
 
