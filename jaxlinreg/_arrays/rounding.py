@@ -22,7 +22,7 @@ class Rounding(NamedTuple):
             values at each end. Non-finite values become the lower end of that range.
         spread: the length of each column's typical range, or of its full range if the typical values are all equal,
             (d,). It is 0 for a constant column.
-        error: the most that float32 would move a value of each column of the sample, (d,).
+        error: the most that float32 would move a value in that range of each column, (d,).
     """
 
     rows: np.ndarray
@@ -42,12 +42,15 @@ class Rounding(NamedTuple):
         n_trimmed = np.maximum(n_finite // 10, n_finite > 4)
         sorted_positions = np.array([np.zeros_like(n_finite), n_trimmed, n_finite - 1 - n_trimmed, n_finite - 1])
         least, low, high, greatest = np.nan_to_num(np.take_along_axis(ordered, sorted_positions, 0))
-        rows = np.where(is_finite, rows.clip(low, high), low)
+        finite_rows = np.where(is_finite, rows, low)
+        typical_rows = finite_rows.clip(low, high)
         with np.errstate(all="ignore"):
             spread = np.where(high > low, high - low, greatest - least)
             varies = spread > _FLOAT64_NOISE * np.maximum(np.abs(least), np.abs(greatest))
-            error = np.abs(rows.astype(np.float32) - rows).max(0)
-            return cls(rows, np.where(varies, spread, 0), error)
+            # The error is measured on the same values as the spread.
+            measured = np.where(high > low, typical_rows, finite_rows)
+            error = np.abs(measured.astype(np.float32) - measured).max(0)
+            return cls(typical_rows, np.where(varies, spread, 0), error)
 
     @property
     def is_erased(self) -> np.ndarray:

@@ -4,7 +4,7 @@ A draw is a weighted sum of features, which the belief's *view* makes (see `view
 features. With a kernel they come from pathwise conditioning. A *program* is a compiled function.
 """
 
-from typing import Any
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax import Array
 from .._arrays.chunks import map_rows
 from .._arrays.inputs import as_count, as_key
 from .._runtime.devices import MODERATE_WORK, Axes, run_program
-from .._runtime.pytree import pytree, replace, static, summary_repr
+from .._runtime.pytree import pytree, static, summary_repr
 from .._runtime.status import Status
 from .._runtime.types import Table
 from ..kernels._core import has_user_part
@@ -27,13 +27,15 @@ from .process.pathwise import is_drawn_by_paths
 from .process.process import Process
 from .view import BeliefView
 
+Held = TypeVar("Held", SingleBelief, BeliefView)
+
 _MAX_VALUES = 2**30
 # Evaluating the draws at one row takes roughly this many operations, for each draw and one more.
 _WORK_PER_DRAW = 4096
 
 
 @pytree
-class _OutputDraws:
+class _OutputDraws(Generic[Held]):
     """The functions that were drawn for one output.
 
     Attributes:
@@ -45,13 +47,13 @@ class _OutputDraws:
         dtype: the type that they compute in.
     """
 
-    belief: Any
+    belief: Held
     key: Array
     draws: Draws | None
     n_draws: int = static()
     dtype: np.dtype = static()
 
-    def work(self, x: Array) -> float:
+    def work(self: "_OutputDraws[BeliefView]", x: Array) -> float:
         """Estimate the arithmetic operations in evaluating the draws at x."""
         return self.belief.work(x) + MODERATE_WORK + _WORK_PER_DRAW * len(x) * (1 + self.n_draws)
 
@@ -60,7 +62,7 @@ class _OutputDraws:
 class FunctionDraws(KeepsPrecision):
     """Functions that were drawn from a belief, as `sample_functions` returns them. Call it with inputs."""
 
-    _outputs: tuple[_OutputDraws, ...]
+    _outputs: tuple[_OutputDraws[SingleBelief], ...]
     _has_output_axis: bool = static()
 
     def __repr__(self) -> str:
@@ -68,6 +70,7 @@ class FunctionDraws(KeepsPrecision):
 
     @property
     def _models(self) -> tuple[Model, ...]:
+        """Return each output's Model, which says whether the draws need float64."""
         return tuple(model_of(output.belief) for output in self._outputs)
 
     @in_belief_precision
@@ -109,7 +112,7 @@ def sample_functions(key: Array, belief: Belief, n: int, *, centers: Table | Non
     return FunctionDraws(outputs, isinstance(belief, Separate) or view.has_output_axis)
 
 
-def _draw_for_output(key: Array, belief: SingleBelief, n_draws: int) -> _OutputDraws:
+def _draw_for_output(key: Array, belief: SingleBelief, n_draws: int) -> _OutputDraws[SingleBelief]:
     """Draw functions from a belief about one output."""
     model = model_of(belief)
     if model.has_kernel and has_user_part(model.kernel):
@@ -130,16 +133,19 @@ def _draw_for_output(key: Array, belief: SingleBelief, n_draws: int) -> _OutputD
 
 
 def _draw(view: BeliefView, key: Array, x: Array, *, n_draws: int, dtype: np.dtype) -> tuple[Draws, Status]:
+    """Draw from a Process, once for all later calls. This is a program."""
     return view.draws(key, n_draws, x, dtype)
 
 
-def _values_at(output: _OutputDraws, x: Table) -> Array:
+def _values_at(output: _OutputDraws[SingleBelief], x: Table) -> Array:
     """Return the values of one output's draws, (rows, n)."""
     belief = for_table(output.belief, x)
-    return run_on_rows(_evaluate, replace(output, belief=view_of(belief)), component_of(belief), x)
+    with_view = _OutputDraws(view_of(belief), output.key, output.draws, output.n_draws, output.dtype)
+    return run_on_rows(_evaluate, with_view, component_of(belief), x)
 
 
-def _evaluate(output: _OutputDraws, x: Array, *, axes: Axes) -> tuple[Array, Status]:
+def _evaluate(output: _OutputDraws[BeliefView], x: Array, *, axes: Axes) -> tuple[Array, Status]:
+    """Evaluate the draws at x, after making them if they were not kept. This is a program."""
     if len(x) * output.n_draws > _MAX_VALUES:
         raise ValueError(
             f"n × rows is {output.n_draws:,} × {len(x):,}; the limit is {_MAX_VALUES:,}. Pass fewer rows at a time."

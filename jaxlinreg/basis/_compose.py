@@ -1,6 +1,8 @@
 """Bases that are made from other bases, by putting them side by side or by transforming their inputs first.
 
-A basis maps n rows of d inputs, (n, d), to their features φ(x).
+A basis maps n rows of d inputs, (n, d), to their features φ(x). To *prepare* one is to compute, once, whatever does not
+depend on the rows. A prepared basis is `Factored` if it ends in a product with a fixed matrix, which selection can
+skip. A basis that is a `Composite` takes whatever inputs its parts take.
 """
 
 from collections.abc import Iterable
@@ -46,18 +48,21 @@ class Concat(Composite, Basis):
         return jnp.concatenate([features_of(basis, x, working_dtype(x)) for basis in self.bases], axis=1)
 
     def prepare(self, dtype: np.dtype) -> Basis:
+        """Prepare each part. The result is `Factored` if the last part is."""
         *earlier, last = (prepare_basis(basis, dtype) for basis in self.bases)
         if not isinstance(last, Factored):
             return replace(self, bases=(*earlier, last))
-        # Selection saves a matrix product for each row if the outermost basis is a `Factored`. So the last basis is
-        # returned, with the other bases moved into its `plain` features, which come first.
+        # Selection sees only the outermost basis. So the last basis is returned, with the others moved into its
+        # `plain` features, which come first and bypass its matrix.
         plain = tuple(basis for basis in (*earlier, last.plain) if basis is not None)
         return replace(last, plain=replace(self, bases=plain) if plain else None)
 
     def prior_groups(self) -> tuple[Basis, ...]:
+        """Return the parts, each of which may have its own α."""
         return self.bases
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
+        """Join the values by which each part shows what rounding x would change. Only kernels use `anchors`."""
         return jnp.concatenate([basis._probe(x, anchors, dtype) for basis in self.bases], axis=1)
 
 
@@ -77,9 +82,11 @@ class Transformed(Basis):
         return features_of(self.basis, call_user_code(type(self).transform, self, x), x.dtype)
 
     def prepare(self, dtype: np.dtype) -> Basis:
+        """Prepare the inner basis. The result is `Factored` if that is."""
         return wrap_keeping_factored(prepare_basis(self.basis, dtype), lambda inner: replace(self, basis=inner))
 
     def prior_groups(self) -> tuple[Basis, ...]:
+        """Return the inner basis's parts that may each have their own α, each with this transform."""
         return tuple(replace(self, basis=group) for group in self.basis.prior_groups())
 
 
@@ -92,6 +99,7 @@ class Chained(Composite, Basis):
 
     @property
     def _input_parts(self) -> tuple[Component, ...]:
+        """Return the one part that sees the inputs themselves."""
         return (self.first,)
 
     def features(self, x: Array) -> Array:
@@ -230,7 +238,7 @@ class Filled(Transformed):
     basis: Basis
     values: Array
     flagged: tuple[int, ...] = static()
-    takes_missing = True
+    takes_missing = True  # A NaN in its inputs is then no error.
 
     def __init__(self, basis: BasisLike, values: ArrayLike, flagged: Iterable[int] = ()) -> None:
         assign(
@@ -241,6 +249,8 @@ class Filled(Transformed):
         )
 
     def transform(self, x: Array) -> Array:
+        if any(position >= x.shape[1] for position in self.flagged):
+            raise ValueError(f"Expected flagged positions below {x.shape[1]}; got {list(self.flagged)}.")
         return fill_missing(x, broadcast_to_length(self.values, x.shape[1], "values", "input", x.dtype), self.flagged)
 
 

@@ -4,6 +4,9 @@ The built-in kernels work in two steps. They *embed* each row alone, for example
 compare embedded rows. So a labelled row is embedded once, however many chunks of candidates it is compared with. A
 user's kernel has no such step, and its embedding is the row itself. `PreparedKernel` gives both kinds one interface,
 and the rest of the library calls kernels through it. In shapes, n and m count rows, and d counts inputs.
+
+A kernel that is a `Composite` takes whatever inputs its parts take. A *schema* gives a table's column names and the
+levels of its categorical columns. The underscored methods that the kernels override are described in `TwoStepKernel`.
 """
 
 import functools
@@ -80,6 +83,7 @@ class Kernel(Component):
         """Raise if it cannot take columns that have these levels, where None stands for a column of numbers."""
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
+        """Return the covariances with the rows `anchors`, by which a check sees what rounding x would change."""
         prepared = PreparedKernel.of(self, dtype)
         return prepared.between(prepared.embed(x), prepared.embed(anchors))
 
@@ -145,9 +149,10 @@ class TwoStepKernel(Kernel):
         raise NotImplementedError
 
     def _random_features(self, request: FeatureRequest, a: Embedded, origin: Embedded) -> Array:
-        """Return complex features of embedded rows, (n, m), whose products average to `_between`. See `_spectra.py`.
+        """Return complex random features of embedded rows, (n, features), whose products average to `_between`.
 
-        `origin` is one embedded row near the data, from which phases are measured so that they stay small.
+        `request` holds their key, number and dtype (see `_spectra.py`). `origin` is one embedded row near the data,
+        from which phases are measured so that they stay small.
         """
         raise NotImplementedError
 
@@ -327,6 +332,7 @@ class Scaled(Composite, TwoStepKernel):
     kernel: Kernel
     variance: Array
 
+    # `tune` trains the variance by default, and keeps it positive.
     positive = tuned = ("variance",)
 
     def __init__(self, kernel: Kernel, variance: ArrayLike) -> None:
@@ -410,7 +416,7 @@ class Sum(_Combination):
     kernels: tuple[Kernel, ...]
 
     _combine = staticmethod(jnp.add)
-    __repr__ = _Combination.__repr__
+    __repr__ = _Combination.__repr__  # Otherwise `pytree` would write one that names the field.
 
     def __init__(self, *kernels: Kernel) -> None:
         self._set_kernels(kernels)
@@ -435,7 +441,7 @@ class Product(_Combination):
     kernels: tuple[Kernel, ...]
 
     _combine = staticmethod(jnp.multiply)
-    __repr__ = _Combination.__repr__
+    __repr__ = _Combination.__repr__  # Otherwise `pytree` would write one that names the field.
 
     def __init__(self, *kernels: Kernel) -> None:
         self._set_kernels(kernels)
@@ -453,9 +459,11 @@ class KernelOfFeatures(Composite, TwoStepKernel):
 
     @property
     def _input_parts(self) -> tuple[Component, ...]:
+        """Return the one part that sees the inputs themselves, which is the basis."""
         return (self.basis,)
 
     def _check_values(self, x: Array, name: str) -> None:
+        """Raise if the features hold a value that the inner kernel does not know, such as a wrong task code."""
         dtype = working_dtype(x)
         check_values(self.kernel, features_of(prepare_basis(self.basis, dtype), x, dtype), name)
 
@@ -509,28 +517,32 @@ class OnColumns(KernelOfFeatures):
         return f"{self.kernel!r}.on({list(self.columns)})"
 
     @property
-    def has_names(self) -> bool:
-        """Say whether some of its columns are given by name."""
-        return any(isinstance(column, str) for column in self.columns)
+    def uses_names(self) -> bool:
+        """Say whether it gives some column by name, or holds a kernel that does."""
+        is_named = any(isinstance(column, str) for column in self.columns)
+        return is_named or any(inner.uses_names for inner in _outermost_on_columns(self.kernel))
 
     @property
     def lacks_positions(self) -> bool:
         """Say whether it has names that have not been looked up yet."""
-        return self.schema is None and self.has_names
+        return self.schema is None and self.uses_names
 
     def looked_up(self, schema: Schema) -> "OnColumns":
         """Return it with its names, and any that its own kernel has, looked up in this schema."""
         positions = self._positions_in(schema)
         levels = [schema.levels[position] for position in positions]
         self.kernel._check_levels(levels)
-        of_its_columns = Schema(list(dict.fromkeys(map(schema.label, positions))), [None] * len(set(positions)))
-        return replace(self, kernel=with_names_looked_up(self.kernel, of_its_columns), schema=schema)
+        levels_by_name = dict(zip(map(schema.label, positions), levels, strict=True))
+        inner_schema = Schema(list(levels_by_name), list(levels_by_name.values()))
+        return replace(self, kernel=with_names_looked_up(self.kernel, inner_schema), schema=schema)
 
     def _positions_in(self, schema: Schema) -> list[int]:
-        return [schema.positions(column, "on()").pop() for column in self.columns]
+        """Return each column's position, in order. The schema gives a set, so it is asked for one at a time."""
+        return [schema.positions(column, name="on()").pop() for column in self.columns]
 
     @property
     def _input_parts(self) -> tuple[Component, ...]:
+        """Return the basis, or until the names are looked up a stand-in that takes any inputs."""
         return (Identity() if self.lacks_positions else self.basis,)
 
     @property
@@ -546,6 +558,16 @@ class OnColumns(KernelOfFeatures):
         return Encoded(Columns(Identity(), self._positions_in(self.schema)), self.schema)
 
 
+def _has_other_inputs_inside(node: object) -> bool:
+    """Say whether the parts inside this node may see other inputs than the node itself does."""
+    return isinstance(node, KernelOfFeatures | Basis)
+
+
+def _outermost_on_columns(kernel: Kernel) -> list[OnColumns]:
+    """Return the `OnColumns` that choose among this kernel's own inputs."""
+    return [node for node in jax.tree.leaves(kernel, _has_other_inputs_inside) if isinstance(node, OnColumns)]
+
+
 def with_names_looked_up(kernel: Kernel, table: Table | Schema) -> Kernel:
     """Return the kernel with the names that `on` was given tied to the columns of this table, or of this schema.
 
@@ -553,17 +575,16 @@ def with_names_looked_up(kernel: Kernel, table: Table | Schema) -> Kernel:
     names to look in. A kernel of a basis's features is left alone too, since those are not the table's columns.
     """
 
-    def is_leaf(node: object) -> bool:
-        return isinstance(node, KernelOfFeatures | Basis)
-
     def needs_lookup(node: object) -> TypeGuard[OnColumns]:
-        return isinstance(node, OnColumns) and node.has_names and (node.schema is None or isinstance(table, Schema))
+        return isinstance(node, OnColumns) and node.uses_names and (node.schema is None or isinstance(table, Schema))
 
-    if not any(map(needs_lookup, jax.tree.leaves(kernel, is_leaf))):
+    if not any(map(needs_lookup, _outermost_on_columns(kernel))):
         return kernel
     schema = table if isinstance(table, Schema) else kernel.input_schema
     if schema is None and has_names(table):
         schema = Schema.of(cast(Table, table))
     if schema is None or not schema.names:
         return kernel
-    return jax.tree.map(lambda node: node.looked_up(schema) if needs_lookup(node) else node, kernel, is_leaf=is_leaf)
+    return jax.tree.map(
+        lambda node: node.looked_up(schema) if needs_lookup(node) else node, kernel, is_leaf=_has_other_inputs_inside
+    )

@@ -25,6 +25,11 @@ def test_polynomial_matches_scikit_learn(dtype, rng):
     assert basis.Polynomial(3)(x).dtype == dtype
 
 
+def test_filled_refuses_to_flag_a_column_that_the_inputs_lack():
+    with pytest.raises(ValueError, match="flagged positions below 2"):
+        basis.Filled(basis.Identity(), [0.0, 0.0], [2])([[1.0, np.nan]])
+
+
 def test_legendre_matches_numpy_inside_and_outside_its_domain(dtype):
     x = np.array([[-1, 0.3], [0.2, 1.5], [0.9, -0.4]], dtype)
     one, two = (legendre.legvander(column.astype(float), 4) for column in x.T)

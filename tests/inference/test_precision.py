@@ -64,6 +64,12 @@ def test_inputs_that_float32_would_erase_are_refused(name, model):
         CALLS[name](model)
 
 
+def test_a_column_is_refused_if_float32_would_erase_its_only_few_changes():
+    x = np.column_stack([UNIT[:, 0], 2.0**31 + 100 * (np.arange(40) < 2)])
+    with pytest.raises(jlr.NumericalError, match="Column 1 of x"):
+        jlr.condition(BY_KERNEL, x, Y)
+
+
 def test_a_refused_column_of_a_table_is_named():
     frame = pd.DataFrame(X, columns=["dose", "time"])
     with pytest.raises(jlr.NumericalError, match="Column 'time' of x"):

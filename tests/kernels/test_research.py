@@ -25,6 +25,14 @@ def two_tasks(rng, n=40):
     return table, np.where(table.task == "dear", -2, 1) * np.sin(9 * table.u) + 0.02 * rng.normal(size=n)
 
 
+def test_names_and_levels_reach_a_kernel_inside_another_on(rng):
+    table, _ = two_tasks(rng, 12)
+    inner = SquaredExponential(0.3).on("u") * Coregion(2).on("task")
+    np.testing.assert_allclose(inner.on([1, 0])(table), inner(table), rtol=1e-6)
+    with pytest.raises(ValueError, match="This Coregion has 3 tasks"):
+        Coregion(3).on("task").on(["u", "task"])(table)
+
+
 def test_the_stationary_kernels_equal_scikit_learns(dtype, rng):
     a, b = rng.random((6, 3)).astype(dtype), rng.random((4, 3)).astype(dtype)
     pairs = [

@@ -125,13 +125,16 @@ class KernelPredictor:
 
     @property
     def row_size(self) -> int:
+        """Return about how many numbers each row of a chunk needs: one for each slot, and at least 256."""
         return max(len(self.kernel), 256)
 
     @property
     def least_chunk_rows(self) -> int:
+        """Return the length of the shortest chunk that makes reading the factor worthwhile."""
         return min(len(self.kernel) // 2, _LEAST_CHUNK_ROWS)
 
     def for_rows(self, count: int) -> Self:
+        """Return the predictor for `count` rows in all, with the factor inverted if they are many."""
         if count > _ROWS_PER_SLOT_TO_INVERT * len(self.kernel):
             return replace(self, kernel=self.kernel.with_inverse())
         return self
@@ -141,6 +144,7 @@ class KernelPredictor:
         prior = self.kernel.prior
         nan_if_bad = nan_at_bad_rows(prior.kernel, x, prior.dtype)
         if self.mean_function is not None:
+            # `plus_other_terms` evaluates it too. Within one program, the compiler merges the two.
             nan_if_bad = jnp.where(jnp.isfinite(self.mean_function_at(x)), nan_if_bad, jnp.nan)
         return prior.embed(x), nan_if_bad
 
@@ -169,10 +173,12 @@ class KernelPredictor:
         return means + evaluate_expansion(self.kernel.prior, rows, self.added_mean)
 
     def means(self, x: Array) -> Array:
+        """Return the means, (n,) or (n, t), with NaN at each invalid row."""
         rows, nan_if_bad = self.embed(x)
         return ((self.level + self.means_less_level(x, rows)).T + nan_if_bad).T
 
     def moments(self, x: Array) -> tuple[Array, Array]:
+        """Return the means, and the latent variances, (n,), which are NaN at each invalid row."""
         rows, nan_if_bad = self.embed(x)
         means, variances = self.kernel.times_and_variances(rows, self.dual)
         return self.level + self.plus_other_terms(x, rows, means), variances + nan_if_bad
@@ -181,9 +187,11 @@ class KernelPredictor:
         return prediction_of(mean, variance, self.noise)
 
     def covariance(self, x: Array) -> tuple[Array, Array]:
+        """Return the latent covariance as a matrix, (n, n), and a vector to add to its diagonal, (n,)."""
         return self.kernel.covariance(self.embed_sound_rows(x))
 
     def covariance_with(self, b: Array) -> Callable[[Array], Array]:
+        """Return a function from a chunk of rows to their latent covariances with the rows b."""
         kernel = self.kernel
         columns = self.embed_sound_rows(b)
         # Solving for b alone leaves one product for each row of a chunk, and no triangular solve.
