@@ -34,6 +34,7 @@ def fingerprint_batch(texts: list[str], kind: str, n_bits: int, distinct: bool |
     There are n texts, and the row of a text that is not a molecule is all zeros. `kind` is "morgan" or "atom-pair".
     `distinct` chooses the identifier, as in `_identifier`, or is False to hash none.
     """
+    # A fragment is an atom's surroundings out to two bonds (as in ECFP4), or two atoms that are 1 to 3 bonds apart.
     if kind == "morgan":
         generator = rdFingerprintGenerator.GetMorganGenerator(radius=2, fpSize=n_bits)
     else:

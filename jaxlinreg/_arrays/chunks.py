@@ -17,13 +17,15 @@ from jax import Array, lax
 
 from .._runtime.devices import Axes, first_row_number, min_over_devices, sum_over_devices
 from .._runtime.processor import Processor, for_processor
-from .._runtime.status import NO_ROW
+from .._runtime.status import NO_ROW  # the largest int32, so any real row's number wins a minimum
 
 T = TypeVar("T")
 
 # A chunk has about this many entries. A CPU wants it to fit in cache, and an accelerator wants few launches.
 _CHUNK_ENTRIES = {Processor.CPU: 2**19, Processor.ACCELERATOR: 2**24}
+# However large a row is, a chunk may have this many. The sizes here are empirical.
 _MIN_ROWS = 256
+# A chunk of `map_rows` has at most this many rows.
 _MAX_MAPPED_ROWS = dict.fromkeys(Processor, 2**17)
 # `fold_rows` takes fewer rows at once, so that the sums over a chunk's rows stay accurate in float32, and so that the
 # transposed chunk fits in cache.
@@ -46,6 +48,7 @@ def _in_chunks(
 
     if count_and_size(Processor.CPU) == count_and_size(Processor.ACCELERATOR):
         return loop(*count_and_size(Processor.CPU))
+    # If it is not yet known where the program will run, this traces a loop for each kind of processor.
     return for_processor(lambda processor: loop(*count_and_size(processor)))
 
 
@@ -66,7 +69,7 @@ def first_flagged_over_devices(flags: Array, axes: Axes) -> Array:
 def map_rows(fn: Callable[..., T], *rows: object, row_size: int, min_rows: int = 0) -> T:
     """Return fn(*rows), computed a chunk at a time, for a function that treats each row on its own.
 
-    A large `row_size` makes the chunks short. `min_rows` is the least that it may cut the allowed length of a chunk to.
+    A large `row_size` makes the chunks short, but a chunk is always allowed `min_rows` rows.
     """
     n = len(jax.tree.leaves(rows)[0])
 
@@ -106,7 +109,8 @@ def fold_rows(step: Callable[[T, Any, Array | None, Array], T], carry: T, rows: 
             return step(carry, _slice_rows(rows, start, chunk_size), fresh, start), None
 
         first_fresh_rows = jnp.arange(n_chunks, dtype=jnp.int32) * chunk_size
-        return lax.scan(jax.checkpoint(on_chunk, prevent_cse=False), carry, first_fresh_rows)[0]
+        last_carry, _ = lax.scan(jax.checkpoint(on_chunk, prevent_cse=False), carry, first_fresh_rows)
+        return last_carry
 
     # Each step may add to a sum of row_size² entries, so a chunk needs about row_size rows to be worth that cost.
     return _in_chunks(loop, n, row_size, max(_MIN_ROWS, row_size), _MAX_FOLDED_ROWS)
@@ -122,7 +126,7 @@ def sum_rows(
     summation, so the rounding error does not grow with the number of chunks.
     """
     n = len(jax.tree.leaves(rows)[0])
-    offset = first_row_number(n, axes)
+    device_start = first_row_number(n, axes)
 
     def rounding_error(after: Array, before: Array, term: Array) -> Array:
         return lax.stop_gradient((after - before) - term)
@@ -134,9 +138,10 @@ def sum_rows(
         new_sums = jax.tree.map(jnp.add, sums, terms)
         compensation = jax.tree.map(rounding_error, new_sums, sums, terms)
         if is_bad is not None:
-            bad_row = jnp.minimum(bad_row, first_flagged(is_bad, offset + start))
+            bad_row = jnp.minimum(bad_row, first_flagged(is_bad, device_start + start))
         return new_sums, compensation, bad_row
 
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda rows: fn(rows, None)[0], rows))
+    shapes_of_sums, _ = jax.eval_shape(lambda rows: fn(rows, None), rows)
+    zeros = jax.tree.map(jnp.zeros_like, shapes_of_sums)
     sums, _, bad_row = fold_rows(add_chunk, (zeros, zeros, jnp.int32(NO_ROW)), rows, row_size)
     return sum_over_devices(sums, axes), min_over_devices(bad_row, axes)

@@ -19,7 +19,7 @@ def data_columns(table: Any) -> list[Any]:
     column name such as `__index_level_0__`.
     """
     index_names = ()
-    if hasattr(table, "column_names"):
+    if hasattr(table, "column_names"):  # It is an Arrow table.
         names = table.column_names
         metadata = getattr(getattr(table, "schema", None), "pandas_metadata", None)
         if metadata:

@@ -1,6 +1,6 @@
 """Hash rows, so that exact copies can be found without comparing every pair.
 
-The same functions take NumPy's arrays and on JAX's. A hash is two 32-bit halves, since JAX may have 64-bit types off.
+The same functions take NumPy's arrays and JAX's. A hash is two 32-bit halves, since JAX may have 64-bit types off.
 """
 
 import numpy as np

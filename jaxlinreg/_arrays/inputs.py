@@ -21,8 +21,9 @@ from .frames import data_columns
 from .rounding import Rounding
 
 MAX_COLUMNS = 2**20
+# A sparse matrix with more entries than this, zeros included, is not made dense.
 MAX_DENSE_ENTRIES = 2**30
-_RANK_NAMES = ("a scalar", "a vector", "a matrix")
+_NAMES_BY_NDIM = ("a scalar", "a vector", "a matrix")
 
 
 def default_float() -> np.dtype:
@@ -96,6 +97,7 @@ def erased_column(array: np.ndarray) -> tuple[int, str] | None:
 
 
 def _warn_if_rounding_erases(array: np.ndarray, name: str) -> None:
+    """Warn if the array has an `erased_column`, and advise the user to remove its offset."""
     erased = erased_column(array)
     if erased is not None:
         column, description = erased
@@ -111,6 +113,7 @@ def as_array(value: Any, name: str) -> Array:
     if isinstance(value, dict) and is_traced(value):
         raise TypeError(f"{name} is a dict of columns, and this model takes columns by position. Stack them in order.")
     if isinstance(value, jax.Array) or is_traced(value):
+        # A TPU lacks float64, so where the library computes in float64 its arrays are moved to the CPU.
         array = jnp.asarray(move_off_tpu(value))
         _require_real(array.dtype, name)
         return array
@@ -178,18 +181,18 @@ def as_parameter(value: Any, name: str, *, ndim: tuple[int, ...], must_be: str =
     # Unlike jnp.asarray, device_put compiles nothing.
     array = jnp.asarray(value) if is_traced(value) else jax.device_put(value)
     if array.ndim not in ndim:
-        shapes = " or ".join(_RANK_NAMES[rank] for rank in ndim)
+        shapes = " or ".join(_NAMES_BY_NDIM[n_axes] for n_axes in ndim)
         raise ValueError(f"Expected {name} to be {shapes}; got shape {array.shape}.")
     return array if array.dtype == working_dtype(array) else array.astype(working_dtype(array))
 
 
 def _check_values(values: np.ndarray, name: str, must_be: str) -> None:
-    """Raise unless every value is finite and satisfies the requirement that `must_be` names."""
+    """Raise unless every value is finite and satisfies the condition that `must_be` names."""
     meets = {"finite": True, "positive": values > 0, "zero or positive": values >= 0, "nonzero": values != 0}
     is_bad = ~(np.isfinite(values) & meets[must_be])
     if is_bad.any():
-        requirement = must_be if must_be == "finite" else f"finite and {must_be}"
-        raise ValueError(f"Expected {name} to be {requirement}; got {values[is_bad][0]}.")
+        condition = must_be if must_be == "finite" else f"finite and {must_be}"
+        raise ValueError(f"Expected {name} to be {condition}; got {values[is_bad][0]}.")
 
 
 def as_label(value: ArrayLike, name: str) -> Array:
@@ -198,7 +201,7 @@ def as_label(value: ArrayLike, name: str) -> Array:
     Unless it is a JAX array, it stays on the host in float64, in case it is used with a model that computes in float64.
     """
     checked = as_parameter(value, name, ndim=(0,))
-    return checked if isinstance(value, jax.Array) else as_leaf(value, float)
+    return checked if isinstance(value, jax.Array) else as_leaf(value, dtype=float)
 
 
 def as_count(value: Any, name: str, minimum: int = 0) -> int:

@@ -82,7 +82,7 @@ def pad_or_cut(rows: np.ndarray, count: int, mode: str = "edge") -> np.ndarray:
     if len(rows) == count:
         return rows
     filler = rows[-1:] if mode == "edge" else np.zeros((1, *rows.shape[1:]), rows.dtype)
-    return np.concatenate([rows, filler.repeat(count - len(rows), 0)])
+    return np.concatenate([rows, filler.repeat(count - len(rows), axis=0)])
 
 
 def real_row_mask(n: int) -> Array:
@@ -112,4 +112,4 @@ def pad_labelled_rows(data: LabelledRows, *others: object) -> LabelledRows:
     if not worth_padding(data.x, data, others):
         return data
     weight = np.ones(len(data.x), np.uint8) if data.weight is None else data.weight
-    return replace(padded(replace(data, weight=None)), weight=padded(weight, 0))
+    return replace(padded(replace(data, weight=None)), weight=padded(weight, filler=0))

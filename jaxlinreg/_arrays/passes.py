@@ -1,6 +1,6 @@
 """Pass over rows that may be on disk, from the host, and load each chunk while the one before it is computed.
 
-The loops over rows that are already on a device are in `chunks.py`.
+A `Source` reads such rows a slice at a time. The loops over rows that are already on a device are in `chunks.py`.
 """
 
 import math
@@ -15,6 +15,7 @@ from .sources import Source
 
 T = TypeVar("T")
 
+# Unless the user sets its size, a chunk holds about this many bytes, and at most this many rows.
 CHUNK_BYTES = 2**25
 MAX_CHUNK_ROWS = 2**17
 # JAX on a CPU shares a NumPy buffer whose address is a multiple of this many bytes, and copies any other.
@@ -24,7 +25,7 @@ _ALIGNMENT = 64
 def rows_per_chunk(chunk_size: int | None, sample: np.ndarray) -> int:
     """Return the user's `chunk_size`, checked, or else how many rows like those of `sample` fill a chunk."""
     if chunk_size is not None:
-        return as_count(chunk_size, "chunk_size", 1)
+        return as_count(chunk_size, "chunk_size", minimum=1)
     row_bytes = math.prod(sample.shape[1:]) * sample.itemsize
     return int(np.clip(CHUNK_BYTES // row_bytes, 1, MAX_CHUNK_ROWS))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from .inputs import check_input_shape, host_array, is_sparse
 
+# Each of a source's `blocks` holds about this many numbers.
 _BLOCK_ENTRIES = 2**24
 
 
@@ -30,7 +31,7 @@ class Source:
     ) -> None:
         if is_sparse(rows):
             rows = rows.tocsr()
-        elif not hasattr(rows, "shape") or hasattr(rows, "column_names"):
+        elif not hasattr(rows, "shape") or hasattr(rows, "column_names"):  # It is a list or an Arrow table.
             rows = host_array(rows, name)
         shape = tuple(map(int, rows.shape))
         check_input_shape(shape, name, any_shape)
@@ -85,7 +86,7 @@ class Source:
         groups = np.split(ascending, np.flatnonzero(np.diff(ascending // stride)) + 1)
         parts = [self.read(int(group[0]), int(group[-1]) + 1)[group - group[0]] for group in groups if len(group)]
         if not parts:
-            parts = [self.read(0, 0)]
+            parts = [self.read(0, 0)]  # This has no rows, but has the right columns and dtype.
         return np.concatenate(parts)[np.argsort(order)]
 
     def sample_rows(self, count: int) -> np.ndarray:
@@ -106,7 +107,7 @@ def _require_whole_file(array: np.memmap, name: str) -> None:
     mapping: Any = array.base
     while isinstance(mapping, np.ndarray):
         array, mapping = mapping, mapping.base  # type: ignore[assignment]
-    if not hasattr(mapping, "size"):
+    if not hasattr(mapping, "size"):  # No file is behind it, as with a copy of a memmap.
         return
     file_bytes, needed_bytes = mapping.size(), array.offset + array.nbytes
     if file_bytes < needed_bytes:
