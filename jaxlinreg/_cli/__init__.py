@@ -21,6 +21,7 @@ from .cache import keeping_compiled_programs
 from .interrupts import run_interruptibly
 from .messages import UserError, say
 
+# These are the optional packages that the command may need. If one is missing, the user is told to install its group.
 _CLI_PACKAGES = ("pandas", "openpyxl", "pyarrow", "matplotlib")
 _CHEMISTRY_PACKAGES = ("rdkit", "joblib")
 
@@ -36,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # JAX would take three quarters of a GPU's memory at once, however little is needed. It reads this on first use.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Importing and tracing make many objects that last, and garbage collection would take a fifth of a short command.
+    # So collect only after this many allocations.
     gc.set_threshold(1_000_000)
     status = run_interruptibly(lambda: _run_and_report_errors(options, use_cache=not options.no_cache))
     gc.freeze()  # This spares the collection that Python would make at exit.
@@ -86,5 +88,6 @@ def _run_subcommand(options: argparse.Namespace, use_cache: bool) -> None:
         # The library knows columns by their positions, so its ColumnWarnings are muted. The command gives its own
         # warnings, which name the columns.
         without_column_warnings = jlr.diagnostics.collecting(jlr.diagnostics.ColumnWarning)
+        # `Outputs` holds the files that are written, and puts them in place if the subcommand succeeds.
         with keeping_compiled_programs(use_cache), without_column_warnings, Outputs(options) as outputs:
             subcommand.run(options, outputs)

@@ -8,9 +8,10 @@ import jaxlinreg as jlr
 from .parser import CommandParser
 
 CRITERIA = ("i-optimal", "variance", "d-optimal", "a-optimal", "coverage")
+# The values of --basis are POLYNOMIALS for `design`, and BASES for the other subcommands.
 POLYNOMIALS = ("quadratic", "interactions", "linear")
 BASES = ("smooth", "linear", "quadratic", "interactions")
-_TABLE_OUTPUT = "a .csv, .tsv or .xlsx file (default: standard output)"
+_TABLE_OUTPUT_HELP = "a .csv, .tsv or .xlsx file (default: standard output)"
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -22,7 +23,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"jaxlinreg {jlr.__version__}")
     subcommands = parser.add_subparsers(dest="command", required=True)
 
-    def add_subcommand(name: str, summary: str, output_help: str = _TABLE_OUTPUT) -> argparse.ArgumentParser:
+    def add_subcommand(name: str, summary: str, output_help: str = _TABLE_OUTPUT_HELP) -> argparse.ArgumentParser:
         subparser = subcommands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         subparser.add_argument("-o", "--output", metavar="FILE", help=output_help)
         subparser.add_argument("--plot", metavar="FILE", help="also draw a picture: .png, .svg or .pdf")
@@ -30,7 +31,11 @@ def make_parser() -> argparse.ArgumentParser:
         return subparser
 
     _define_select(add_subcommand("select", "say which candidates to run next"))
-    _define_fit(add_subcommand("fit", "fit a model to past runs and summarise it", "save the model here, for predict"))
+    _define_fit(
+        add_subcommand(
+            "fit", "fit a model to past runs and summarise it", output_help="save the model here, for predict"
+        )
+    )
     _define_predict(add_subcommand("predict", "predict new rows with a saved model"))
     _define_design(add_subcommand("design", "plan a set of runs that best determines a polynomial model"))
     _define_backtest(add_subcommand("backtest", "check on past runs whether selection beats random sampling"))
@@ -185,6 +190,7 @@ def _add_candidate_flags(parser: argparse.ArgumentParser, table_flag: str, table
 
 
 def _add_aim_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that name a measured column, and say whether to learn, maximise or minimise it."""
     for flag, help_text in (
         ("--target", "a measured column to learn about"),
         ("--maximize", "a measured column to make as high as possible"),

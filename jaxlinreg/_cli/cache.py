@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+# The cache is trimmed to this size after each command.
 MAX_BYTES = 2**27
 
 
@@ -52,6 +53,7 @@ def _processor_id() -> str:
     cpu_info = Path("/proc/cpuinfo")
     lines = []
     if cpu_info.exists():
+        # These lines repeat for each core. The first two give the first core's model and its instructions.
         lines = re.findall(r"^(?:flags|Features|model name|CPU part)\s*:.*", cpu_info.read_text(), re.MULTILINE)[:2]
     description = lines if lines else platform.processor()
     return hashlib.sha256(repr((platform.machine(), description)).encode()).hexdigest()[:16]
@@ -72,7 +74,7 @@ def _private_folder() -> Path | None:
     try:
         folder = _folder_path()
         for path in (folder.parent, folder):
-            path.mkdir(0o700, parents=True, exist_ok=True)
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if hasattr(os, "getuid") and (path.stat().st_uid != os.getuid() or path.stat().st_mode & 0o022):
                 return None  # Another user owns it, or (0o022) the group or others may write to it.
         return folder
@@ -92,6 +94,7 @@ def _trim(folder: Path) -> None:
 
 
 def _checksum(path: Path) -> bytes:
+    """Return a program's line in the record of checksums: its file's name and its CRC."""
     return os.fsencode(f"{path.name}:{zlib.crc32(path.read_bytes())}")
 
 

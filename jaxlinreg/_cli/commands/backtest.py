@@ -41,7 +41,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         result = jlr.diagnostics.backtest(
             jax.random.key(options.seed),
             functools.partial(jlr.fit, **model_settings(options, runs.inputs)),
-            runs.inputs.name_vectors(x),
+            runs.inputs.name_vectors(x),  # `fit` recognises an embedding by the names of its columns.
             y,
             initial=n_initial,
             batch_size=batch_size,
@@ -51,20 +51,21 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
             test_fraction=0 if is_search else 0.25,
         )
     write_picture(outputs, options.plot, lambda ax: jlr.plot.backtest(result, ax=ax, best=is_search))
-    rows = _report_search(result, key in runs.logs) if is_search else _report_learning(result)
+    rows = _report_search(result, is_log=key in runs.logs) if is_search else _report_learning(result)
     write_rows(outputs, options.output, rows)
 
 
 def _choose_sizes(n_labelled: int, options: argparse.Namespace) -> tuple[int, int]:
     """Return how many random labels a replay starts with, and how many it adds in each round."""
     # By default two fifths of the rows are labelled at most, or all criteria would end with much the same rows.
-    budget = 2 * n_labelled // 5
+    most_labels = 2 * n_labelled // 5
     n_initial = options.initial
     if n_initial is None:
-        n_initial = min(30, max(6, budget // 4))
+        # The limits of 6, 30 and 25 are empirical.
+        n_initial = min(30, max(6, most_labels // 4))
     batch_size = options.batch_size
     if batch_size is None:
-        batch_size = min(25, (budget - n_initial) // options.rounds)
+        batch_size = min(25, (most_labels - n_initial) // options.rounds)
     if batch_size < 1:
         raise UserError(
             f"{n_labelled} labelled rows are too few for {n_initial} initial labels and {options.rounds} rounds. "
@@ -80,7 +81,7 @@ def _choose_criteria(options: argparse.Namespace, has_classes: bool) -> dict[str
         criteria = {name: CRITERIA_BY_NAME[name]() for name in options.criterion}
     if options.maximize or options.minimize:
         criteria["improvement"] = "minimize" if options.minimize else "maximize"
-    if not criteria:
+    if not criteria:  # The name is that of the criterion that `suggest` uses for this aim.
         criteria["margin" if has_classes else "i-optimal"] = "learn"
     return criteria
 

@@ -31,7 +31,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
         raise UserError("Give the possible runs with --factor, --mixture or --candidates.")
     past_tables = [read_table(options.existing, options)] if options.existing else []
     candidates = read_table(options.candidates, options) if options.candidates else Factors(options).grid()
-    inputs = infer_inputs([candidates, *past_tables], [], options)
+    inputs = infer_inputs([candidates, *past_tables], responses=[], options=options)
     x = inputs.encode(candidates)
     existing = inputs.encode(past_tables[0]) if past_tables else x[:0]
     _warn_of_levels_not_offered(inputs, x, existing)
@@ -44,8 +44,9 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     numbering_columns = {}
     if options.candidates:
         numbering_columns["row"] = rows
-    if plan.groups.any():
+    if plan.groups.any():  # There is more than one block or whole plot.
         numbering_columns[_group_heading(options)] = plan.groups
+    # These columns' cells are written as numbers, as is any `NumberText`.
     numeric_keys = inputs.numeric_keys
     header = [*(unused_name(candidates, name) for name in numbering_columns), *candidates.names.values()]
     lines = [
@@ -61,9 +62,9 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
 def _warn_of_levels_not_offered(inputs: ModelInputs, x: np.ndarray, existing: np.ndarray) -> None:
     """Warn of each level that an existing run has and no candidate has, since it is often a misspelling."""
     for position, levels in inputs.levels.items():
-        name = inputs.sources[position].name
+        column = inputs.sources[position]  # the table's column that this input comes from
         for code in np.setdiff1d(existing[:, position], x[:, position]):
-            say(f"warning: The existing runs have {levels[int(code)]!r} for {name!r}, and no candidate has.")
+            say(f"warning: The existing runs have {levels[int(code)]!r} for {column.name!r}, and no candidate has.")
 
 
 def _plan_runs(
@@ -84,7 +85,7 @@ def _plan_runs(
         x[allowed_rows][:, modelled_positions],
         options.n,
         model=options.basis,
-        names=modelled_inputs.labels,
+        names=modelled_inputs.labels,  # These are captions, and not measured values.
         levels=modelled_inputs.levels,
         mixture=mixture if mixture else None,  # With None, the library looks for columns with a fixed sum.
         criterion=CRITERIA_BY_NAME[options.criterion](),
@@ -117,6 +118,7 @@ def _implied_components(mixtures: list[list[str]], hard_keys: list[str]) -> list
 
 
 def _group_heading(options: argparse.Namespace) -> str:
+    """Return the name of the output's column that gives each run's whole plot or block."""
     return WHOLE_PLOT if options.hard_to_change else BLOCK
 
 
@@ -130,5 +132,6 @@ def _describe_plan(plan: "jlr.design.Plan", n_candidates: int, options: argparse
         # Its D-criterion assumes that a whole plot's random shift has the same variance as one run's noise.
         say(f"Taking the plots to vary as much as the runs inside one, D = {plan.value:.4g}.")
     else:
-        bound = f"{options.criterion[0].upper()}-efficiency is at least {plan.efficiency_bound:.1%}"
+        letter = options.criterion[0].upper()  # D, A or I
+        bound = f"{letter}-efficiency is at least {plan.efficiency_bound:.1%}"
         say(f"Their {bound} of the best possible on these {n_candidates:,} candidates.")

@@ -32,6 +32,7 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     """Read the table and the model, predict every row, and write the table with the new columns."""
     table = read_table(options.table, options)
     model = load_model(options.model)
+    # A .npy file has no header, so its columns take the names of the fitted table's inputs, in that table's order.
     in_fitted_order = sorted(model.inputs.sources, key=lambda column: column.position)
     table = name_npy_columns(table, [column.name for column in in_fitted_order])
     results = _predict_in_chunks(model, _encode(model, table))
@@ -49,7 +50,7 @@ def _encode(model: SavedModel, table: Table) -> np.ndarray:
         x = _codes_to_indicators(model.inputs, x)
     if model.block is not None:
         block_codes = model.block.encode_blocks(table)
-        if (block_codes < 0).any():
+        if (block_codes < 0).any():  # A missing or unknown block has the code −1.
             say("Rows that are in none of the fitted blocks are predicted for the average block.")
         x = np.column_stack([x, block_codes])
     return x
@@ -64,6 +65,7 @@ def _codes_to_indicators(inputs: ModelInputs, x: np.ndarray) -> np.ndarray:
 
 
 def _predict_in_chunks(model: SavedModel, x: np.ndarray) -> dict[str, ResultColumn]:
+    """Return what `_predict` does, computed a chunk of rows at a time."""
     chunk_rows = max(1, _CHUNK_ENTRIES // x.shape[1])
     starts = range(0, len(x), chunk_rows)
     chunks = [_predict(model, np.asarray(x[start : start + chunk_rows], float)) for start in starts]
@@ -82,6 +84,7 @@ def _predict(model: SavedModel, x: np.ndarray) -> dict[str, ResultColumn]:
     results: dict[str, ResultColumn] = {}
     for number, response in enumerate(model.responses):
         prediction = jlr.predict(response.belief, x)
+        # Old model files hold a belief about the labels minus an offset. In newer ones the offset is 0.
         mean = np.asarray(prediction.mean, float) + response.offset
         # The three rows are the prediction and the ends of its 95% interval.
         interval = mean + np.outer([0, -NORMAL_95, NORMAL_95], np.sqrt(np.asarray(prediction.variance, float)))

@@ -63,18 +63,21 @@ def _gather_findings(
 ) -> "jlr.diagnostics.Findings":
     """Return the library's findings about one response, with the command's own lines added to their summary."""
     belief = fitted.belief
-    runs = runs.without_results(key, fitted.left_out)
+    runs = runs.without_results(key, fitted.left_out)  # The fit left out missing codes and gross errors.
     with_block = runs.with_block_as_input()
     x, y = with_block.labelled_data(key)
-    names, levels = with_block.inputs.labels, with_block.typed_input_levels()
+    names = with_block.inputs.labels  # These are the inputs' captions, and not measured values.
+    levels = with_block.typed_input_levels()
     whole_plots = runs.whole_plots()
     if whole_plots is not None:
         whole_plots = whole_plots[runs.is_labelled(key)]
     noise_scale = _noise_scale(belief, runs.labelled_deviations(key))
+    # A polynomial basis lists the positions of any inputs that have a fixed sum.
     mixture = () if belief.model.has_kernel else getattr(belief.model.basis, "mixture", ())
 
     effects = None
-    if options.basis != "smooth":
+    if options.basis != "smooth":  # Any other basis is a polynomial, whose terms can be tested.
+        # The block is the last input, and interacts with no other.
         additive = [] if runs.block is None else [len(runs.inputs)]
         terms = jlr.design.Terms(x, options.basis, names=names, levels=levels, mixture=mixture, additive=additive)
         if terms.size() > _MOST_TERMS_LISTED:
@@ -96,7 +99,7 @@ def _gather_findings(
         curves=bool(options.report),
         noise_scale=noise_scale,
     )
-    summary = _describe_data(runs, key) | {"Model": _describe_model(belief, options.basis, bool(mixture))}
+    summary = _describe_data(runs, key) | {"Model": _describe_model(belief, options.basis, is_mixture=bool(mixture))}
     summary |= findings.summary
     if whole_plots is not None:
         summary["Whole plots"] = _describe_whole_plots(len(np.unique(whole_plots)), effects)
@@ -108,6 +111,7 @@ def _noise_scale(belief: "jlr.Posterior | jlr.Process", deviations: np.ndarray |
 
     `deviations` are the labels' known standard deviations s, and the ratio is βs² + max(1 − median(βs²), 1e-6). That
     takes 1/β to be the median run's noise variance, and adds to every run the part of 1/β that s² does not explain.
+    The floor of 1e-6 keeps the ratio positive.
     """
     if deviations is None:
         return None

@@ -9,6 +9,7 @@ shift is taken out of its labels first, and is added back to the predictions for
 
 *Encoded* inputs are the numeric array that the model reads, with an integer code for each level. An *earlier task* is a
 related campaign, from an --earlier file, whose results may guide this one. `settings` are keywords for `suggest`.
+The *sought* responses are those to be maximised, minimised or brought to an aimed value.
 """
 
 import argparse
@@ -116,13 +117,13 @@ def run(options: argparse.Namespace, outputs: Outputs) -> None:
     _tell_remarks(notes, picked.suggestion.strategy, options.earlier)
     if options.report:
         fits = {key: runs.fit(key, options) for key in campaign.block_shifts}
-        report_findings(options, outputs, runs, fits, "The runs so far", notes)
+        report_findings(options, outputs, runs, fits, title="The runs so far", notes=notes)
 
     if runs.classes:
         added_columns = _class_columns(picked, runs, is_space=factors is not None)
     else:
         added_columns = _quantity_columns(picked, campaign, has_requirements=bool(settings.get("require")))
-    if len(aims.sought) > 1 and "aim" in settings:
+    if len(aims.sought) > 1 and "aim" in settings:  # A search for several aims has a Pareto front.
         write_picture(outputs, options.plot, lambda ax: draw_front(ax, aims, runs, added_columns))
     else:
         past_x = runs.x if past else None
@@ -160,7 +161,7 @@ def _read_runs(past: list[Table], candidates: Table, aims: Aims, options: argpar
     if not past:
         return candidates, Runs.empty(infer_inputs([candidates], aims.responses, options))
     keys = [past[0].find(key) for key in aims.responses]
-    if candidates.array is not None:
+    if candidates.array is not None:  # It is a .npy file.
         candidates = name_npy_columns(candidates, [past[0].names[key] for key in choose_inputs(past, keys, options)])
     if _pool_is_labelled_file(options):
         about_empty = "since this file is the pool too, they are the candidates"
@@ -173,7 +174,7 @@ def _warn_of_levels_not_offered(runs: Runs, grid: Table) -> None:
     """Warn of the past runs' levels that the factors' grid lacks, since they are often misspellings."""
     for position, levels in runs.inputs.levels.items():
         column = runs.inputs.sources[position]
-        if levels and not column.reader:
+        if levels and not column.reader:  # A column with a `reader` holds molecules or sequences.
             strays = sorted(set(levels) - set(grid.distinct_levels(column.key)))
             if strays:
                 say(f"warning: The runs have {quote_list(strays)} for {column.name!r}, which --factor does not offer.")
@@ -200,7 +201,9 @@ def _read_earlier_task(
     if not keys or options.classify:
         raise UserError("--earlier needs a measured quantity. Name it with --maximize, --minimize or --target.")
     table = read_table(path, options)
-    results = {key: read_results(table, key, options, "they are left out", log=key in runs.logs) for key in keys}
+    results = {
+        key: read_results(table, key, options, about_empty="they are left out", log=key in runs.logs) for key in keys
+    }
     labels = {key: np.log(values) if key in runs.logs else values for key, values in results.items()}
     is_finished = ~np.isnan(np.array(list(labels.values()))).all(0)
     x = runs.inputs.encode(table) if factors is None else factors.settings_in([table])
@@ -243,6 +246,7 @@ def _goal_settings(
 def _class_to_find(runs: Runs, options: argparse.Namespace) -> int:
     """Return the position among the classes of the one that --find names."""
     wanted = tidy(options.find)
+    # Spell it as the classes are spelt, such as "2" for 2.0.
     level = spell_level(wanted, runs.tables[0].plain_number(wanted)) if runs.classes else None
     if level not in runs.classes:
         names = runs.as_typed(key_of(options.classify), runs.classes) if runs.classes else []
@@ -297,8 +301,10 @@ def _pick_from_pool(
     """Pick among the rows of a table, and tell the user what the picks cost and which are outliers."""
     runs, finished, pending, _ = campaign
     x = runs.inputs.encode(table)
-    pool_settings = pool_arguments(table, x, runs.x[np.union1d(finished, pending)], runs.inputs, options)
-    # The library reads the columns' names from the finished runs, or from the pool if there are none.
+    started_x = runs.x[np.union1d(finished, pending)]
+    pool_settings = pool_arguments(table, x, started_x, runs.inputs, options)
+    # The library recognises an embedding by its columns' names, which `name_vectors` adds. It reads them from the
+    # finished runs, or from the pool if there are none.
     finished_x = runs.inputs.name_vectors(runs.x[finished])
     pool = x if len(finished) else runs.inputs.name_vectors(x)
     with jlr.diagnostics.collecting(jlr.diagnostics.OutlierWarning) as outliers, _warning_of_left_out(campaign):
@@ -318,15 +324,15 @@ def _pick_from_space(
 ) -> _PickedRows:
     """Search the factors' Space for k runs."""
     runs, finished, pending, _ = campaign
-    past = factors.settings_in(runs.tables)
+    past_x = factors.settings_in(runs.tables)  # the factors' values, not encoded
     # The resolution is the rounding step, as a fraction of each range. A laboratory can set about a hundredth. It is
     # finer if the grid, of about resolution^(−ranges) points, would have under four for each past or new run.
-    resolution = min(0.01, (4 * (k + len(past))) ** (-1 / len(factors.ranges)))
+    resolution = min(0.01, (4 * (k + len(past_x))) ** (-1 / len(factors.ranges)))
     # A Space knows which of its parameters are categorical, and accepts no missing values.
     settings = settings | {"categorical": None, "missing": "refuse"}
     with _warning_of_left_out(campaign):
         space = factors.space(resolution)
-        suggestion = jlr.suggest(past[finished], labels, space, k, pending=past[pending], **settings)
+        suggestion = jlr.suggest(past_x[finished], labels, space, k, pending=past_x[pending], **settings)
     table = factors.table(suggestion.x)
     return _PickedRows(suggestion, table, runs.inputs.encode(table), np.arange(len(table)))
 
@@ -396,7 +402,9 @@ def _quantity_columns(picked: _PickedRows, campaign: _Campaign, has_requirements
                 np.array([suggestion.prediction, suggestion.low, suggestion.high])[..., response_position] + shifts
             )
         suffix = f"_{runs.names[key]}" if number else ""
-        added_columns |= predicted_columns(interval, key in runs.logs, runs.label_ranges().get(key), suffix)
+        added_columns |= predicted_columns(
+            interval, log=key in runs.logs, label_range=runs.label_ranges().get(key), suffix=suffix
+        )
     if has_requirements:
         added_columns["chance"] = ResultColumn(suggestion.chance)
     added_columns["score"] = ResultColumn(suggestion.scores)

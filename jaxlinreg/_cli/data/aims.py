@@ -110,6 +110,7 @@ class Aims:
         (key,) = self.sought
         best = cast("jlr.Best", suggestion.best)
         interval = best.prediction, best.low, best.high
+        # The gain is how much better than the incumbent the best pick is expected to be, on the modelled scale.
         gain = float(suggestion.gain) if suggestion.gain else 0.0
         if key in runs.logs:
             value, low, high = np.exp(interval)
@@ -139,7 +140,7 @@ def _format_in_interval(value: float, interval_width: float) -> str:
     digits = 3
     if 0 < interval_width < abs(value) < math.inf:
         digits = max(digits, math.ceil(math.log10(abs(value) / interval_width)) + 2)
-    return f"{value:.{min(digits, 16)}g}"
+    return f"{value:.{min(digits, 16)}g}"  # A float64 holds about 16 digits.
 
 
 def _read_sought(options: argparse.Namespace) -> dict[str, str | float]:
@@ -150,7 +151,8 @@ def _read_sought(options: argparse.Namespace) -> dict[str, str | float]:
         match = re.fullmatch(rf"(.+)=\s*({NUMBER})\s*", text)
         if not match:
             raise UserError(f"Expected --aim NAME=VALUE, with the number to hit; got {text!r}.")
-        pairs.append((key_of(match[1]), float(match[2])))
+        name, number = match.groups()
+        pairs.append((key_of(name), float(number)))
     aims = dict(pairs)
     for key, aim in pairs:
         if aims[key] != aim:

@@ -20,7 +20,7 @@ from .hints import check_text_column, is_named_like_a_result, reader_hint, refus
 #: `design` writes its blocks, or the whole plots of a split-plot design, in columns with these names.
 BLOCK = "block"
 WHOLE_PLOT = "whole_plot"
-# This matches the keys of the columns that the command adds to a table.
+# This matches the keys of the columns that the command adds to a table, with "_new" after a name that was taken.
 _OUTPUT_KEY = r"(row|score|chance|probability|(prediction|std|low|high)(_.*)?)(_new)*"
 # This matches the keys of columns that name or number the rows. Its first alternative is the empty name.
 _IDENTIFIER_KEY = (
@@ -40,6 +40,7 @@ def named_keys(values: list[str], tables: list[Table], missing_ok: bool = False)
         return any(key_of(name) in table.columns for table in tables)
 
     def entries_of(name: str) -> list[str]:
+        """Return the keys of the columns that a column of lists, such as an embedding, was split into."""
         return [key for table in tables for key, vector in table.vectors.items() if key_of(vector) == key_of(name)]
 
     keys = []
@@ -122,18 +123,20 @@ def choose_inputs(tables: list[Table], responses: list[str], options: argparse.N
         listed = factors
     elif listed:
         listed += readers
-    left_out |= _key_of_flag(options, "cost") - set(listed)
+    left_out |= _key_of_flag(options, "cost") - set(listed)  # A cost is an input only if it is listed as one.
 
     keys = listed if listed else [key for table in tables for key in table.columns]
     has_other_use = left_out | _key_of_flag(options, "per")
+    may_be_empty = getattr(options, "fill_missing", False)
     inputs = {}
     for key in dict.fromkeys(keys):
         if key in left_out:
             continue
         if listed or key in categorical or _accept_unflagged_column(key, tables, responses, has_other_use):
             _check_in_every_table(key, tables)
-            inputs[key] = key in categorical or _is_categorical(key, tables, getattr(options, "fill_missing", False))
+            inputs[key] = key in categorical or _is_categorical(key, tables, may_be_empty)
     if not inputs:
+        # Each hint suggests --smiles or --sequence for a column that looks like them, and is otherwise "".
         hints = [reader_hint(key, [main]) for key in main.columns]
         advice = next(filter(None, hints), "Name them with --columns, or with --categorical for levels.")
         raise UserError(f"No input columns are left. {advice}")
@@ -159,7 +162,7 @@ def _warn_of_columns_beside_factors(tables: list[Table], accounted_for: set[str]
     names = [
         name
         for key, name in main.names.items()
-        if key not in accounted_for and not _why_not_an_input(key, [main], others, main)
+        if key not in accounted_for and not _why_not_an_input(key, having=[main], lacking=others, main=main)
     ]
     if names:
         say(f"warning: {quote_list(names)} in {main.path} is not a --factor, so the model leaves it out.")
@@ -174,7 +177,7 @@ def _accept_unflagged_column(key: str, tables: list[Table], responses: list[str]
     lacking = [table for table in tables if key not in table.columns]
     name = having[0].names[key]
     if not lacking and not looks_numeric(key, having) and not re.fullmatch(_IDENTIFIER_KEY, key):
-        check_text_column(key, having)
+        check_text_column(key, having)  # This refuses numbers with units, and warns of dates and the like.
     if reason := _why_not_an_input(key, having, lacking, tables[0]):
         subject = f"Column {name!r}" if name else "The column with no name"
         say(f"{subject} is not an input: {reason}.")
@@ -200,7 +203,10 @@ def _check_in_every_table(key: str, tables: list[Table]) -> None:
 
 
 def _is_categorical(key: str, tables: list[Table], may_be_empty: bool) -> bool:
-    """Say whether an input is declared or guessed to be categorical. If guessed, raise at a level that looks wrong."""
+    """Say whether an input is declared or guessed to be categorical. If guessed, raise at a level that looks wrong.
+
+    Unless `may_be_empty`, an empty cell counts as wrong.
+    """
     if any(key in table.categorical for table in tables):
         return True
     if looks_numeric(key, tables):
@@ -217,7 +223,7 @@ def _why_not_an_input(key: str, having: list[Table], lacking: list[Table], main:
         return "it groups the runs of a design"
     if key not in main.columns:
         return f"{main.path} does not have it"
-    if all(table.array is not None for table in having):
+    if all(table.array is not None for table in having):  # Every column of a .npy file is an input.
         return None
     if all(table.is_empty(key).all() for table in having):
         return "it is empty"
@@ -230,7 +236,7 @@ def _why_not_an_input(key: str, having: list[Table], lacking: list[Table], main:
         return None
     longest = max(having, key=len)
     filled = longest.columns[key][~longest.is_empty(key)]
-    is_nearly_unique = len(pd.unique(filled)) >= 0.9 * len(filled)
+    is_nearly_unique = len(pd.unique(filled)) >= 0.9 * len(filled)  # The share is empirical.
     if is_nearly_unique and is_named_like_an_identifier:
         return f"it identifies the rows; {override}"
     if not is_numeric and 2 * len(filled) < len(longest):
@@ -245,8 +251,10 @@ def _is_earlier_output(key: str, having: list[Table], lacking: list[Table]) -> b
     # Where the user's table had a column of that name already, ours came with a suffix.
     if any(f"{key}_new" in table.columns for table in having):
         return False
+    # An output has "prediction" beside "std", or for classes beside "probability".
     if any("prediction" in table.columns and {"std", "probability"} & set(table.columns) for table in having):
         return re.fullmatch(_OUTPUT_KEY, key) is not None
+    # With no such sign, a column with one of our names is taken for ours only if some table lacks it.
     return bool(lacking) and key in ("row", "prediction", "std", "score")
 
 
@@ -282,7 +290,8 @@ def _refuse_if_renamed(key: str, runs: Table, lacking: Table, has_other_use: set
     for extra in lacking.columns:
         if extra in runs.columns or extra in has_other_use:
             continue
-        is_numeric_input = looks_numeric(extra, [lacking]) and not _why_not_an_input(extra, [lacking], [], lacking)
+        is_numeric = looks_numeric(extra, [lacking])
+        is_numeric_input = is_numeric and not _why_not_an_input(extra, having=[lacking], lacking=[], main=lacking)
         if is_numeric_input and (not is_named_like_a_result(key) or key in extra or extra in key):
             raise UserError(
                 f"Column {runs.names[key]!r} is in {runs.path} but not in {lacking.path}, which has "

@@ -26,6 +26,7 @@ from ..messages import UserError, quote_list, say
 from .columns import choose_inputs, named_keys, reader_columns
 from .hints import remark_on_redundant_names
 
+# These limit the model's inputs, as `_check_input_count` counts them, and the floats of an encoded table in memory.
 MAX_INPUTS = 4096
 MAX_ENCODED_CELLS = 2**28
 _FINGERPRINT_BITS = 2048
@@ -92,9 +93,9 @@ class InputColumn:
 
     def with_levels(self, levels: list[list[str]]) -> "InputColumn":
         """Return this column with a list of levels for each input that it makes. A level's code is its position."""
-        labels = [self.label(part) for part in range(len(levels))]
+        names = [self.label(part) for part in range(len(levels))]
         codes = [range(len(listed)) for listed in levels]
-        return dataclasses.replace(self, schema=jlr.tables.Schema(labels, levels, codes))
+        return dataclasses.replace(self, schema=jlr.tables.Schema(names, levels, codes))
 
     def describe(self) -> str:
         """Return the column's name for a summary, with its count of bits, sites or levels."""
@@ -123,8 +124,8 @@ class InputColumn:
                     "Align them first."
                 )
             return _encode_levels(self.schema, letters)
-        positions, levels = table.factorise_levels(self.key, self.may_be_empty)
-        return _encode_levels(self.schema, np.array(levels, object)[:, None])[positions]
+        level_of_row, levels = table.factorise_levels(self.key, self.may_be_empty)
+        return _encode_levels(self.schema, np.array(levels, object)[:, None])[level_of_row]
 
     def encode_blocks(self, table: Table) -> np.ndarray:
         """Return the code of each row's block (group of runs), (n,), or −1 if the block is missing or unknown."""
@@ -181,7 +182,8 @@ class ModelInputs:
         keys = [table.find(column.name) for column in self.columns]
         are_plain_numbers = all(column.is_quantity and not column.log for column in self.columns)
         if table.array is not None and keys == list(table.columns) and are_plain_numbers:
-            _check_finite(table, table.array, self.columns[0].may_be_empty)
+            may_be_empty = self.columns[0].may_be_empty  # One flag sets this for all the columns.
+            _check_finite(table, table.array, may_be_empty)
             return table.array
         # Fingerprints alone are kept as bytes, so eight times as many of their bits fit in the same memory.
         are_bits = all(column.reader == "smiles" for column in self.columns)
@@ -218,7 +220,7 @@ def infer_inputs(tables: list[Table], responses: list[str], options: argparse.Na
     """
     main = tables[0]
     is_categorical = choose_inputs(tables, responses, options)
-    readers = reader_columns(tables, options)
+    readers = reader_columns(tables, options)  # "smiles" or "sequence", by key
     logs = {*named_keys(options.log, tables), *(key for table in tables for key in table.logs)}
     for key in logs:
         is_numeric = not is_categorical[key] if key in is_categorical else key in responses
@@ -242,7 +244,7 @@ def infer_inputs(tables: list[Table], responses: list[str], options: argparse.Na
         elif is_categorical[key]:
             column = column.with_levels(_find_levels(column, tables))
         columns.append(column)
-    remark_on_redundant_names(main, [key for key in keys if is_categorical[key]], list(readers))
+    remark_on_redundant_names(main, [key for key in keys if is_categorical[key]], structures=list(readers))
     _check_input_count(columns)
     inputs = ModelInputs(tuple(columns))
     say(f"Inputs: {inputs.describe()}.")
@@ -280,7 +282,7 @@ def _find_levels(column: InputColumn, tables: list[Table]) -> list[list[str]]:
         sites = itertools.zip_longest(*(_read_structures(table, column).T for table in tables), fillvalue=[])
         return [np.unique(np.concatenate(letters)).tolist() for letters in sites]
     levels = {level for table in tables for level in table.distinct_levels(column.key, column.may_be_empty)}
-    return [sorted(levels - {""})]
+    return [sorted(levels - {""})]  # "" stands for an empty cell.
 
 
 def _encode_levels(schema: "jlr.tables.Schema", cells: np.ndarray) -> np.ndarray:
@@ -295,17 +297,17 @@ def _encode_levels(schema: "jlr.tables.Schema", cells: np.ndarray) -> np.ndarray
 @jlr.diagnostics.showing_progress()
 def _read_structures(table: Table, column: InputColumn) -> np.ndarray:
     """Return the bits of each row's molecule, or the letters of its sequence, as a row of an array."""
-    positions, cells = table.factorise(column.key)
+    cell_of_row, cells = table.factorise(column.key)  # `cells` are the distinct ones.
     try:
         if column.reader == "sequence":
-            return jlr.tables.sites(cells)[positions]
+            return jlr.tables.sites(cells)[cell_of_row]
         bits = jlr.tables.fingerprints(
             cells, kind=column.fingerprint, n_bits=_FINGERPRINT_BITS, distinct=column.distinct
         )
-        return bits[positions]
+        return bits[cell_of_row]
     except jlr.diagnostics.RowError as error:
         # The library saw each distinct cell once, so its rows are not the table's.
-        first_row, *later_rows = np.flatnonzero(np.isin(positions, error.rows)).tolist()
+        first_row, *later_rows = np.flatnonzero(np.isin(cell_of_row, error.rows)).tolist()
         also = f" Check rows {quote_list(row + 1 for row in later_rows)} too." if later_rows else ""
         raise UserError(f"{table.place(first_row, column.key)}: the cell {error.problem}.{also}") from None
 

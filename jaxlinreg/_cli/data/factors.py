@@ -40,11 +40,12 @@ class Factors:
         self._options = options
         mixtures = [read_mixture(rule) for rule in options.mixture]
         self._mixtures = [([key_of(name) for name in names], total) for names, total in mixtures]
-        logs = named_keys(options.log, [], missing_ok=True)
-        categorical = named_keys(options.categorical, [], missing_ok=True)
+        logs = named_keys(options.log, tables=[], missing_ok=True)
+        categorical = named_keys(options.categorical, tables=[], missing_ok=True)
         described = [_read_factor(specification, logs, categorical) for specification in options.factor]
         if len({key_of(name) for name, _ in described}) < len(described):
             raise UserError(f"Expected each --factor to have a name of its own; got {quote_list(options.factor)}.")
+        # A component of several mixtures can reach only the least of their totals.
         components = {
             name: jlr.Range(0, min(total for keys, total in self._mixtures if key_of(name) in keys))
             for names, _ in mixtures
@@ -76,7 +77,9 @@ class Factors:
 
         The resolution is the rounding step, as a fraction of each range's span.
         """
-        combinations = [read_forbid(rule, self.outline, list(self.ranges)) for rule in self._options.forbid]
+        combinations = [
+            read_forbid(rule, self.outline, any_value_keys=list(self.ranges)) for rule in self._options.forbid
+        ]
         forbid = [
             {key: level if key in self.outline.categorical else float(level) for key, level in combination.items()}
             for combination in combinations
@@ -97,7 +100,7 @@ class Factors:
         their range. Otherwise the rounding, to 1e-12, only removes floating-point error.
         """
         has_endless_digits = bool(self._options.where or self._mixtures or self.outline.logs)
-        space = self.space(1e-3 if has_endless_digits else 1e-12)
+        space = self.space(resolution=1e-3 if has_endless_digits else 1e-12)
         return self.table(space.grid(key=jax.random.key(self._options.seed)))
 
     def table(self, runs: Sequence[Mapping[str, str | float]]) -> Table:
@@ -130,9 +133,10 @@ class Factors:
 def _read_factor(specification: str, logs: list[str], categorical: list[str]) -> "tuple[str, jlr.Range | _TypedLevels]":
     """Return one --factor's name, and its range or levels. The lists are the keys named by --log and --categorical."""
     name, _, text = map(tidy, specification.partition("="))
+    # The groups are LOW, HIGH, and the optional STEP and :log.
     match = re.fullmatch(rf"({NUMBER}) ?: ?({NUMBER})(?: ?: ?({NUMBER}))?( ?: ?log)?", text)
     if not (name and match and -math.inf < float(match[1]) < float(match[2]) < math.inf):
-        return name, _read_levels(specification, name, text, key_of(name) in categorical)
+        return name, _read_levels(specification, name, text, is_categorical=key_of(name) in categorical)
     low, high = float(match[1]), float(match[2])
     step = float(match[3]) if match[3] else None
     says_log = match[4] is not None
@@ -160,10 +164,12 @@ def _read_levels(specification: str, name: str, text: str, is_categorical: bool)
             f"--factor {name} would split {chemical[1]!r} at its comma. Put double quotes around it if it is one "
             f"""level, as in --factor '{name}="{chemical[1]}",other', and around each part if they are two."""
         )
+    # A level that starts like an identifier, such as 007, is not a number.
     are_numbers = not is_categorical and all(
         re.fullmatch(NUMBER, level) and not re.match(IDENTIFIER_START, level.lstrip("+")) for level in levels
     )
-    typed: _TypedLevels = {float(level) if are_numbers else spell_level(level, level): level for level in levels}
+    # `spell_level` spells text as a table's levels are spelt, such as "2" for "2.0" and "true" for "TRUE".
+    typed: _TypedLevels = {float(level) if are_numbers else spell_level(level, number=level): level for level in levels}
     if len(typed) < len(levels):
         raise UserError(f"--factor {name} spells one number in two ways. If they are names, put a letter before each.")
     return typed

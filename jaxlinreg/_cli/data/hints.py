@@ -1,6 +1,7 @@
 """Notice columns that look like something other than what they are read as, and warn of them or refuse them.
 
 Columns are known by their keys (tidied, case-folded names). None of these checks changes how a column is read.
+Their thresholds are empirical. `MANY_LEVELS` is the fewest distinct cells from which the look of text is judged.
 """
 
 import itertools
@@ -14,10 +15,13 @@ from ..messages import UserError, quote_list, say
 
 # A column of text is judged by this many distinct cells from each table.
 _SAMPLED_CELLS = 1000
+# This matches a name that has a word for a measured outcome in it. The word ee is enantiomeric excess.
 _RESULT_KEY = (
     r"(.*\W)?(yield|conv(ersion)?|area|(im)?purity|selectivity|recovery|ee|response|result|outcome|titer|titre)(\W.*)?"
 )
+# This matches text that has only the symbols of SMILES: atoms, bonds, branches and the numbers of rings.
 _SMILES = r"(Cl|Br|[BCNOPSFIbcnops]|\[[^\]]+\]|[-=#$:/\\().%0-9*])+"
+# This matches text such as "5 mg", "5mg dry" or "2h 30min".
 _NUMBER_WITH_UNIT = rf"{NUMBER}(\w{{1,3}})? \D.*|{NUMBER}\w{{1,3}} [0-9].*"
 _ADVICE_ON_UNITS = "If those are quantities, write them as plain numbers in one unit, and move the unit to the header."
 # Text such as "pH 7.5" or a date may stand for a quantity, or may be a name.
@@ -41,11 +45,13 @@ def reader_hint(key: str, tables: list[Table]) -> str:
     name = tables[0].names[key]
     if len(set(cells)) < MANY_LEVELS:
         return ""
+    # A molecule must have a C or c, for carbon, or plain numbers would match too.
     if np.mean([bool(re.fullmatch(_SMILES, cell) and re.search("[Cc]", cell)) for cell in cells]) > 0.9:
         return f"It looks like molecules: pass --smiles {name!r}."
     # Short words of several lengths are more likely names, so short sequences must all be as long as the first.
     length_pattern = f"{{{len(cells[0])}}}" if len(cells[0]) < 9 else "{9,}"
-    # The lookahead (?=...) asks for at least three characters.
+    # A sequence is in capitals, or is DNA or RNA in lower case. It may have gaps (-), and in capitals stops (*).
+    # The pattern (?=...) asks for at least three characters.
     sequence = f"(?=...)([A-Z*-]{length_pattern}|[acgtu-]{length_pattern})"
     if np.mean([bool(re.fullmatch(sequence, cell)) for cell in cells]) > 0.9:
         return f"It looks like sequences: pass --sequence {name!r}."
@@ -108,6 +114,7 @@ def warn_of_measured_inputs(table: Table, inputs: dict[str, bool], responses: li
         return
     order = list(table.columns)
     n_values = {key: len(pd.unique(table.columns[key])) for key in inputs}
+    # An input with few values was probably set by the experimenter. Columns to the right of `boundary` may be results.
     factor_positions = [order.index(key) for key, count in n_values.items() if 1 < count <= max(3, 0.4 * len(table))]
     boundary = min(order.index(key) for key in responses)
     if boundary == 0:  # A table that starts with a response does not follow that custom.
@@ -132,6 +139,7 @@ def remark_on_redundant_names(table: Table, categorical_keys: list[str], structu
     `structures` are the keys of the columns of molecules and sequences.
     """
     for key, structure in itertools.product(set(categorical_keys) - set(structures), structures):
+        # Both are numbered in order of first appearance, so a one-to-one match gives equal numbers.
         name_of_row, names = table.factorise(key)
         structure_of_row, cells = table.factorise(structure)
         if 1 < len(names) == len(cells) < len(table) and (name_of_row == structure_of_row).all():

@@ -104,7 +104,7 @@ def _warn_of_unshared_levels(
 ) -> None:
     """Warn of each categorical column in which the eligible candidates and the started runs have no level in common.
 
-    Sequences, which have a `reader`, are exempt.
+    A column of sequences, whose `reader` is "sequence" and not None, is exempt.
     """
     for position in inputs.levels:
         column = inputs.sources[position]

@@ -43,7 +43,7 @@ def read_results(
         log: whether the response is on a log scale, and so must be above zero.
         classes: the list of classes, for --classify.
     """
-    words = _read_result_words(options)
+    words = _read_result_words(options)  # the number that each word of --read-as and --failed stands for
     if options.classify:
         position_of = {name: float(position) for position, name in enumerate(classes)}
         results = np.array([position_of.get(name, np.nan) for name in _class_of_each_row(table, key)])
@@ -55,13 +55,13 @@ def read_results(
         check_positive(table, key, results)
     for is_lacking, meaning in ((np.isnan(results), about_empty), (np.isinf(results), "those runs failed")):
         if is_lacking.any():
-            rows = quote_list((np.flatnonzero(is_lacking) + 1).tolist(), 8)
+            rows = quote_list((np.flatnonzero(is_lacking) + 1).tolist(), max_shown=8)
             say(f"{table.path} has no {table.names[key]!r} in {is_lacking.sum():,} rows ({rows}): {meaning}.")
     return results
 
 
 def find_classes(tables: Sequence[Table], key: str) -> list[str]:
-    """Return the classes that the tables have in a column, spelt as levels, and sorted."""
+    """Return the classes that the tables have in a column, sorted, and spelt as levels, such as "2" for 2.0."""
     return sorted({name for table in tables for name in _class_of_each_row(table, key)} - {""})
 
 
@@ -98,19 +98,20 @@ def _read_result_words(options: argparse.Namespace) -> dict[str, float]:
         match = re.fullmatch(rf"(.+)=\s*({NUMBER})\s*", text)
         if not match:
             raise UserError(f"Expected --read-as TEXT=NUMBER; got {text!r}.")
-        pairs.append((key_of(match[1]), float(match[2])))
+        word, number = match.groups()
+        pairs.append((key_of(word), float(number)))
     return one_value_each("--failed and --read-as", pairs)
 
 
 def _class_of_each_row(table: Table, key: str) -> list[str]:
     """Return each row's class, or "" if it has none yet. Raise at a fraction, or at classes differing only in case."""
-    positions, names = table.factorise_levels(table.find(key), may_be_empty=True)
+    class_of_row, names = table.factorise_levels(table.find(key), may_be_empty=True)
     first_spellings: dict[str, str] = {}
     for position, name in enumerate(names):
-        place = table.place(int((positions == position).argmax()), key)
+        place = table.place(int((class_of_row == position).argmax()), key)
         first_spelling = first_spellings.setdefault(name.casefold(), name)
         if first_spelling != name:
             raise UserError(f"{place}: {name!r} differs from {first_spelling!r} only in case. Correct one.")
         if re.fullmatch(r"-?[0-9]*\.[0-9]+", name):
             raise UserError(f"{place}: {name!r} is a quantity, and not a class. Name its column with --target.")
-    return [names[position] for position in positions]
+    return [names[position] for position in class_of_row]

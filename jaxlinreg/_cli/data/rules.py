@@ -53,6 +53,7 @@ def read_forbid(rule: str, candidates: Table, any_value_keys: Sequence[str] = ()
         if not value or key not in candidates.columns:
             names = quote_list(candidates.names.values())
             raise UserError(f"Expected --forbid NAME=LEVEL,NAME=LEVEL with names from {names}; got {rule!r}.")
+        # Spell it as the levels are spelt, such as "2" for 2.0.
         value = spell_level(value, candidates.plain_number(value))
         levels = [value] if key in any_value_keys else candidates.distinct_levels(key)
         in_any_case = [level for level in levels if level.casefold() == value.casefold()]
@@ -102,6 +103,7 @@ def _satisfies_linear_rules(table: Table, candidates: Table, options: argparse.N
     is_allowed = np.ones(len(table), bool)
     if options.where:
         keys = _numeric_keys(candidates)
+        # Each linear limit is weights · x ≤ bound, with a weight for each of the keys.
         for weights, bound in zip(*jlr.design.linear_limits(options.where, keys), strict=True):
             weight_of = {key: weight for weight, key in zip(weights, keys, strict=True) if weight}
             # A linear limit on a column that only the candidates have, such as a price, says nothing about past runs.

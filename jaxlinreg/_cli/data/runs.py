@@ -200,12 +200,14 @@ class Runs:
         is_an_input = any(column.key == WHOLE_PLOT for column in self.with_block_as_input().inputs.columns)
         if is_an_input or not any(WHOLE_PLOT in table.columns for table in self.tables):
             return None
+        # `block_of_each_row` reads any column of groups, and gives NO_BLOCK for a row that names none.
         names = [
             f"{file} run {row}" if plot == NO_BLOCK else f"{file} plot {plot}"
             for file, table in enumerate(self.tables)
             for row, plot in enumerate(table.block_of_each_row(WHOLE_PLOT))
         ]
-        return np.unique(names, return_inverse=True)[1]
+        _, plot_of_run = np.unique(names, return_inverse=True)
+        return plot_of_run
 
     def with_block_as_input(self) -> "Runs":
         """Return the runs with their block, if they have blocks, as one more input after the others."""
@@ -250,7 +252,7 @@ class Runs:
         if self.block is None or self.classes or self.is_labelled(key).sum() < 2:
             return np.zeros(n_blocks)
         # A block's shift is the same everywhere, so any one run will show it.
-        in_each_block = np.column_stack([np.repeat(self.x[:1], n_blocks, 0), np.arange(n_blocks)])
+        in_each_block = np.column_stack([np.repeat(self.x[:1], n_blocks, axis=0), np.arange(n_blocks)])
         means = np.asarray(jlr.predict(self.fit(key, options).belief, in_each_block).mean, float)
         return means - means.mean()
 
@@ -259,7 +261,9 @@ def read_runs(options: argparse.Namespace, response_names: list[str]) -> Runs:
     """Read the tables of `fit` or `backtest`, which have no candidates."""
     tables = [read_table(path, options) for path in options.table]
     keys = list(dict.fromkeys(map(tables[0].find, response_names)))
-    runs = Runs.of(tables, infer_inputs(tables, keys, options), keys, options, "they are pending, and left out")
+    runs = Runs.of(
+        tables, infer_inputs(tables, keys, options), keys, options, about_empty="they are pending, and left out"
+    )
     for key in keys:
         n_labelled = runs.is_labelled(key).sum()
         if n_labelled < 2:
@@ -270,6 +274,7 @@ def read_runs(options: argparse.Namespace, response_names: list[str]) -> Runs:
 
 def model_settings(options: argparse.Namespace, inputs: ModelInputs) -> dict[str, Any]:
     """Return the keyword arguments that `fit` and `suggest` share."""
+    # The default basis, "smooth", leaves the model to `fit`. The others are polynomials.
     if options.basis != "smooth" and (options.fill_missing or options.classify):
         raise UserError(f"--basis {options.basis} takes neither --fill-missing nor --classify. Leave --basis out.")
     return {
@@ -295,4 +300,5 @@ def _read_blocks(tables: list[Table], options: argparse.Namespace) -> tuple[Inpu
     blocks, codes = np.unique(np.concatenate([table.block_of_each_row(key) for table in tables]), return_inverse=True)
     if len(blocks) < 2:
         return None, codes
+    # The position only orders the inputs of a .npy file, so a block's does not matter.
     return InputColumn(tables[0].names[key], position=0).with_levels([blocks.tolist()]), codes

@@ -72,7 +72,11 @@ def load_model(path: str) -> SavedModel:
         raise UserError(f"{path} does not say how to read columns. Expected a file written by jaxlinreg fit -o.")
     responses = [
         SavedResponse(
-            record["posterior"], record["target"], record.get("log", False), record.get("range"), record["offset"]
+            belief=record["posterior"],
+            name=record["target"],
+            log=record.get("log", False),
+            label_range=record.get("range"),
+            offset=record["offset"],
         )
         for record in (saved, *saved.get("others", ()))
     ]
@@ -80,12 +84,18 @@ def load_model(path: str) -> SavedModel:
         columns = [InputColumn(**record) for record in saved["columns"]]
         block = InputColumn(**saved["block"]) if saved["block"] else None
         takes_indicators = False
-    else:
+    else:  # It is an old file.
         by_column = itertools.groupby(saved["inputs"], lambda record: record["name"])
         columns = [_column_of_old_records(list(records)) for _, records in by_column]
         block = _column_of_old_records([saved["block"]]) if saved.get("block") else None
-        takes_indicators = not saved.get("codes")
-    return SavedModel(responses, ModelInputs(tuple(columns)), block, saved.get("classes", False), takes_indicators)
+        takes_indicators = not saved.get("codes")  # The oldest files lack this key, and have one-hot columns.
+    return SavedModel(
+        responses,
+        ModelInputs(tuple(columns)),
+        block,
+        has_classes=saved.get("classes", False),
+        takes_indicators=takes_indicators,
+    )
 
 
 def _response_record(response: SavedResponse) -> dict[str, Any]:
@@ -120,6 +130,7 @@ def _column_of_old_records(records: list[dict[str, Any]]) -> InputColumn:
         reader=record.get("reader"),
         may_be_empty=record.get("may_be_empty", False),
     )
+    # For molecules, `distinct` says which identifier, if any, is hashed into extra bits of the fingerprint.
     if column.reader == "smiles":
         if record.get("fingerprint") is None:  # The earliest molecules were plain atom pairs.
             return dataclasses.replace(column, fingerprint="atom-pair", distinct=False)

@@ -25,9 +25,10 @@ from ..messages import UserError
 
 # A file with one of these endings would mislead, since what is written to it would be plain CSV.
 _UNWRITABLE_SUFFIXES = (".parquet", ".npy", ".npz", ".xls", ".ods", ".gz", ".bz2", ".xz")
+# These attributes of `options` name the files that a subcommand reads.
 _INPUT_FILE_OPTIONS = ("labelled", "earlier", "pool", "table", "model", "candidates", "existing")
+# A page from --report is recognised by how it starts, and by having one of these lines in its first summary.
 _REPORT_START = b'<!doctype html><html lang="en"><head><meta charset="utf-8"><meta name="viewport"'
-# Every report has one of these lines near its start.
 _REPORT_LINES = (b"Spread of the target", b"Commonest class")
 
 
@@ -51,6 +52,7 @@ class Outputs:
         for path, is_ours in ((model_path, _holds_a_model), (report_path, _holds_a_report)):
             if path and self._is_guarded(Path(path)) and not is_ours(Path(path)):
                 raise _overwrite_error(Path(path))
+        # These two have just been checked, so `file` need not compare their contents.
         self._replaceable = {model_path, report_path}
 
     def __enter__(self) -> Self:
@@ -88,7 +90,7 @@ def is_model(saved: object) -> bool:
 
 def _holds_a_model(path: Path) -> bool:
     try:
-        with jlr.diagnostics.collecting(jlr.PrecisionWarning):
+        with jlr.diagnostics.collecting(jlr.PrecisionWarning):  # The model is not used, so mute these.
             return is_model(jlr.load(path))
     except ValueError:
         return False
@@ -96,7 +98,7 @@ def _holds_a_model(path: Path) -> bool:
 
 def _holds_a_report(path: Path) -> bool:
     with open(path, "rb") as file:
-        start = file.read(2**16)
+        start = file.read(2**16)  # This reaches past the first summary.
     return start.startswith(_REPORT_START) and any(line in start for line in _REPORT_LINES)
 
 

@@ -1,5 +1,6 @@
 """Read a Parquet file, or a folder of them, as a Table.
 
+A column's *key* is its tidied, case-folded name, and a *fragment* is pyarrow's word for one file of a dataset.
 pyarrow is imported inside the functions, so that the other formats can be read without it.
 """
 
@@ -14,6 +15,7 @@ import numpy as np
 from ..messages import UserError, quote_list
 from .table import DateText, Table, key_of, names_by_key
 
+# The whole table is read into memory, so it may have only this many values, and this many bytes once uncompressed.
 MAX_CELLS = 2**28
 MAX_BYTES = 2**32
 _NamedColumn: TypeAlias = tuple[str, np.ndarray]
@@ -26,6 +28,7 @@ def read_parquet(path: str) -> Table:
 
     os.stat(path)  # A missing file gets the same message as in any other format.
     try:
+        # In a folder, a subfolder named like year=2024 gives its rows a column (Hive partitioning).
         partitioning = "hive" if os.path.isdir(path) else None
         dataset = pyarrow.dataset.dataset(os.path.abspath(path), format="parquet", partitioning=partitioning)
         _check_size(path, dataset)
@@ -38,6 +41,7 @@ def read_parquet(path: str) -> Table:
         pandas_metadata = {"index_columns": [], "columns": []}
     data_fields = [field for field in data.column_names if field not in pandas_metadata["index_columns"]]
     columns = list(_index_columns(data, pandas_metadata, data_fields))
+    # For each column that is split out of a column of lists, this holds the name of the column of lists.
     list_column_of: dict[str, str] = {}
     for position, field in enumerate(data.column_names):
         if field in data_fields:
@@ -105,6 +109,7 @@ def _numbers_or_text(column: Any) -> np.ndarray:
 
 
 def _as_text(value: object) -> str:
+    """Return a cell as text. A date becomes a `DateText`, so that it can be written back as a date."""
     if isinstance(value, datetime.date):
         return DateText(value)
     return "" if value is None else str(value)
@@ -147,7 +152,7 @@ def _spread_lists(path: str, name: str, column: Any) -> Iterator[_NamedColumn]:
 def _without_blank_rows(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Leave out the rows that are empty in every column but an unnamed index."""
     named = [cells for key, cells in columns.items() if not key.startswith("unnamed: ")]
-    is_blank = np.all([cells == "" if cells.dtype == object else np.isnan(cells) for cells in named], 0)
+    is_blank = np.all([cells == "" if cells.dtype == object else np.isnan(cells) for cells in named], axis=0)
     if not is_blank.any():
         return columns
     return {key: cells[~is_blank] for key, cells in columns.items()}

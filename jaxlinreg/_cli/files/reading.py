@@ -55,12 +55,13 @@ class _ReadingFlags:
             elif os.path.samefile(file, self.path):
                 for_this_file.append(value)
         values = for_this_file if for_this_file else for_every_file
+        # This raises if the flag gives the file two different values.
         chosen = one_value_each(f"--{name.replace('_', '-')}", ((self.path, value) for value in values))
         return chosen.get(self.path, default)
 
     def count(self, name: str) -> int:
         """Return a flag's value as a whole number, which is 0 by default."""
-        text = self.text(name, "0")
+        text = self.text(name, default="0")
         if not text.isdecimal():
             raise UserError(f"Expected a count, or FILE=COUNT, after --{name.replace('_', '-')}; got {text!r}.")
         return int(text)
@@ -82,7 +83,7 @@ def read_table(path: str, options: argparse.Namespace) -> Table:
     suffix = Path(path).suffix.lower()
     if suffix == ".npy":
         return _read_npy(path)
-    decimal = flags.character("decimal", ".")
+    decimal = flags.character("decimal", default=".")
     thousands = flags.character("thousands")
     if decimal == thousands:
         raise UserError(f"--decimal and --thousands are both {decimal!r} for {path}. They must differ.")
@@ -100,26 +101,26 @@ def read_table(path: str, options: argparse.Namespace) -> Table:
         table = _table_of_grid(path, cells, flags, decimal, thousands)
     if len(table) == 0:
         raise UserError(f"{path} has a header and no rows.")
-    refuse_summary_rows(table)
+    refuse_summary_rows(table)  # such as a last row of means
     return table
 
 
 def _read_npy(path: str) -> Table:
     """Map a .npy file into memory, without reading it. Its columns are called x1, x2 and so on."""
     try:
-        array: np.ndarray = np.lib.format.open_memmap(path, "r")
+        array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError) as error:
         raise UserError(f"{path} is truncated, or is not a .npy file of numbers: {error}.") from None
     if array.ndim not in (1, 2) or array.size == 0 or array.dtype.kind not in "biuf":
         raise UserError(f"Expected rows of real numbers in {path}; got {array.dtype} of shape {array.shape}.")
     array = array.reshape(len(array), -1)
     columns = {f"x{column + 1}": array[:, column] for column in range(array.shape[1])}
-    return Table(path, {key: key for key in columns}, columns, array=array)
+    return Table(path, names={key: key for key in columns}, columns=columns, array=array)
 
 
 def _read_delimited(path: str, flags: _ReadingFlags) -> np.ndarray:
     """Return the cells of a CSV file or the like as a grid of text, with a row for each line, blank or not."""
-    text = _decode(path, flags.text("encoding", "utf-8"))
+    text = _decode(path, flags.text("encoding", default="utf-8"))
     n_skipped = flags.count("skip_rows")
     body = text.split("\n", n_skipped)[n_skipped] if text.count("\n") >= n_skipped else ""
     if not body.strip():
@@ -205,7 +206,7 @@ def _guess_delimiter(text: str) -> str:
 
 def _table_of_grid(path: str, cells: np.ndarray, flags: _ReadingFlags, decimal: str, thousands: str) -> Table:
     """Make a Table of a grid of text, without its title, its rows of units, and its blank rows and columns."""
-    is_filled = np.asarray(np.frompyfunc(str.strip, 1, 1)(cells) != "")
+    is_filled = np.asarray(np.frompyfunc(str.strip, nin=1, nout=1)(cells) != "")
     filled_rows = np.flatnonzero(is_filled.any(1))
     if len(filled_rows) == 0:
         raise UserError(f"{path} is empty.")
@@ -224,6 +225,7 @@ def _table_of_grid(path: str, cells: np.ndarray, flags: _ReadingFlags, decimal: 
                 f"{header + 1}. If that line is a title, pass --skip-rows {path}=N with the number of lines above the "
                 "header. Otherwise name the column, quote cells that hold the delimiter, or pass --delimiter."
             )
+    # A column's key is its name, case-folded and with its spaces tidied.
     names = names_by_key(path, [tidy(name) for name in cells[header, used_columns]])
     # A header of numbers is probably data, unless they are all unsigned integers, like pandas' default names.
     if all(re.fullmatch(r"[-+]?[0-9]*[.,]?[0-9]+", key) for key in names) and not all(map(str.isdecimal, names)):

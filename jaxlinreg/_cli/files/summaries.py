@@ -1,6 +1,7 @@
 """Refuse a table that closes with rows such as Mean and SD, which would otherwise be fitted as runs.
 
-A *caption* is a cell such as "Mean" that labels a summary row. A `key` is a column's tidied, case-folded name.
+A *caption* is a cell such as "Mean" that labels a summary row. A `key` is a column's tidied, case-folded name,
+and `key_of` puts a caption in the same form. The least numbers of rows that the checks ask for are empirical.
 """
 
 import re
@@ -26,7 +27,7 @@ def refuse_summary_rows(table: Table) -> None:
     if len(table) < 2:
         return
     for key in table.columns:
-        if table.is_text(key) and not re.fullmatch(NOTES_KEY, key):
+        if table.is_text(key) and not re.fullmatch(NOTES_KEY, key):  # A column of notes may say anything.
             _refuse_words_after_numbered_runs(table, key)
     _refuse_totals(table)
     _refuse_captioned_rows(table)
@@ -64,6 +65,7 @@ def _refuse_words_after_numbered_runs(table: Table, key: str) -> None:
 
 def _refuse_totals(table: Table) -> None:
     """Raise if the last row's numbers are the totals of their columns, whether or not the row has a caption."""
+    # One column may add up by chance, so it takes two.
     if len(table) > 4 and _count_summaries(table, len(table) - 1, np.sum) > 1:
         raise UserError(
             f"{table.path}, row {len(table)}: each number is the total of its column. If it is a summary, remove it. "
@@ -84,6 +86,7 @@ def _refuse_captioned_rows(table: Table) -> None:
             return
         cell = table.columns[key][row]
         caption = key_of(cell)
+        # The word may have more after it, as in "Mean (n=3)" or "Mean ± SD".
         if re.fullmatch(rf"({_SUMMARY_WORD})\W*(\(.*\)|± ?\w+)?", caption) and _occurs_once(table, key, cell):
             raise _summary_error(table, row, key)
         if not re.fullmatch(rf"({_AMBIGUOUS_WORD})\W*", caption):
@@ -99,7 +102,7 @@ def _occurs_once(table: Table, key: str, cell: str) -> bool:
 
 
 def _count_summaries(table: Table, row: int, summarise: Callable[[np.ndarray], float]) -> int:
-    """Count a row's numbers that equal `summarise` of the column above them, to a relative tolerance of 5e-4.
+    """Count a row's numbers that equal `summarise` of the column above them, to about four significant digits.
 
     Return 0 if any of the row's numbers differs. A number that also occurs above, or whose column is constant, may
     agree by chance, so it is not counted.

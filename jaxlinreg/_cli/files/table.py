@@ -22,16 +22,20 @@ NO_BLOCK = "(none)"
 MANY_LEVELS = 8
 #: A spreadsheet would run text that starts with one of these.
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+#: These case-folded cells stand for no value. So do the pending words, where a number may be absent.
 MISSING_WORDS = ("", "na", "n/a", "nan", "null", "#n/a", "<na>")
 _PENDING_WORDS = ("pending", "tbd")
 
 # These are regular expressions.
 NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+#: This matches 1:30, 1:30:05.5 and 2 days, 1:30:05.
 DURATION = r"([0-9]+ days?,? )?[0-9]+:[0-5][0-9](:[0-5][0-9](\.[0-9]+)?)?"
 #: Text that starts like 007 or +44 is taken for an identifier, and not for a number.
 IDENTIFIER_START = r"\+|-?0[0-9]"
 #: This matches the key of a column of free text.
 NOTES_KEY = r"(.*[ _])?(notes?|comments?|remarks?|observations?|description)"
+# This captures the unit of a cell such as "5 mg". A range such as 60-70 does not match.
+_NUMBER_WITH_UNIT = rf"{NUMBER} ?(?!-[0-9])([^\s0-9.,' ’].{{0,15}})"
 
 _ADVICE_ON_GAPS = " To accept gaps among the inputs, pass --fill-missing."
 
@@ -45,6 +49,7 @@ def tidy(text: str) -> str:
 
     Also remove the apostrophe that this command's own output puts before text that looks like a formula.
     """
+    # The two characters are the zero-width space and the byte-order mark.
     text = " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").replace("\ufeff", "").split())
     return text[1:] if text[:1] == "'" and text[1:].startswith(FORMULA_STARTS) else text
 
@@ -105,6 +110,7 @@ class Table:
     categorical: frozenset[str] = frozenset()
     logs: frozenset[str] = frozenset()
     vectors: dict[str, str] = dataclasses.field(default_factory=dict)
+    # This is the cache of `factorise`, by key.
     _factorised: dict[str, tuple[np.ndarray, list[str]]] = dataclasses.field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -145,7 +151,8 @@ class Table:
 
     def distinct_cells(self, key: str) -> list[str]:
         """Return a column's distinct cells, as tidy text."""
-        return self.factorise(key)[1]
+        _, cells = self.factorise(key)
+        return cells
 
     def is_empty(self, key: str) -> np.ndarray:
         """Mark the rows whose cell in this column is empty, (n,)."""
@@ -161,9 +168,9 @@ class Table:
         """
         if decimal is None:
             decimal = self.decimal
-        text = text.replace("\u2212", "-")
-        grouped = rf"[+-]?[0-9]{{1,3}}(?:{re.escape(self.thousands)}[0-9]{{3}})+(?:{re.escape(decimal)}[0-9]*)?"
-        if self.thousands and re.fullmatch(grouped, text):
+        text = text.replace("\u2212", "-")  # the typographic minus sign
+        with_thousands = rf"[+-]?[0-9]{{1,3}}(?:{re.escape(self.thousands)}[0-9]{{3}})+(?:{re.escape(decimal)}[0-9]*)?"
+        if self.thousands and re.fullmatch(with_thousands, text):
             text = text.replace(self.thousands, "")
         if decimal != "." and "." in text:
             return None
@@ -230,8 +237,9 @@ class Table:
     def _advise_on_stray(self, row: int, key: str, cell: str, is_input: bool, is_result: bool) -> str:
         """Return advice on a stray cell, which is one that should be a number and is not.
 
-        The flags say whether its column is an input or a measured result. A column of costs, say, is neither.
+        `is_input` and `is_result` say whether its column is an input or a measured result. A cost, say, is neither.
         """
+        # This matches a cell such as "<0.5" or "<2 ppm", and captures the number.
         detection_limit = re.fullmatch(r"[<≤]=? ?([0-9.,eE+-]+).{0,8}", cell)
         if is_result and detection_limit:
             limit = self.plain_number(detection_limit[1])
@@ -239,7 +247,7 @@ class Table:
             return f"For a result below a detection limit, give its number, such as half: --read-as '{cell}={half:g}'."
         if re.fullmatch(DURATION, cell):
             remedy = "It is a time or a duration: write the column as plain numbers, such as minutes"
-        elif unit := re.fullmatch(rf"{NUMBER} ?(?!-[0-9])([^\s0-9.,' ’].{{0,15}})", cell):
+        elif unit := re.fullmatch(_NUMBER_WITH_UNIT, cell):
             remedy = f"It has the unit {unit[1]!r}: move that to the header, and leave plain numbers"
         elif is_input:
             remedy = "Correct it"
@@ -261,6 +269,7 @@ class Table:
         other_mark = "," if self.decimal == "." else "."
         if self.plain_number(cell, decimal=other_mark):
             flags.append(f"if {other_mark!r} is the decimal mark, pass --decimal {other_mark}")
+        # This matches digits in groups of three, such as 1,234,567.8, and captures the separator.
         if grouped := re.fullmatch(r"[+-]?[0-9]{1,3}([,.' ’])[0-9]{3}(?:\1[0-9]{3})*(?:[.,][0-9]+)?", cell):
             flags.append(f"if {grouped[1]!r} separates thousands, pass --thousands {grouped[1]!r}")
         if not flags and self._may_hold_units(row):
@@ -301,7 +310,8 @@ class Table:
 
     def distinct_levels(self, key: str, may_be_empty: bool = False) -> list[str]:
         """Return the level of each of a column's distinct cells."""
-        return self.factorise_levels(key, may_be_empty)[1]
+        _, levels = self.factorise_levels(key, may_be_empty)
+        return levels
 
     def level_of_each_row(self, key: str) -> np.ndarray:
         """Return each row's level, (n,). No cell may be empty."""

@@ -21,7 +21,9 @@ from ..messages import UserError, say
 from .table import DateText, key_of
 
 MAX_SHEET_CELLS = 20_000_000
+# This limits each XML file that is not a sheet, such as the one of shared strings.
 _MAX_TEXT_BYTES = 2**28
+# A sheet's XML is scanned this many bytes at a time.
 _BLOCK_BYTES = 2**22
 # This matches the XML of a cell that holds something, and captures its column's letters and its row's number.
 _FILLED_CELL = re.compile(rb'<c r="([A-Z]{1,3})([0-9]+)"[^>]*(?<!/)>(?!</c>)')
@@ -39,7 +41,7 @@ def read_sheet(path: str, sheet_name: str, decimal: str) -> np.ndarray:
 
     def as_text(value: object) -> str:
         if isinstance(value, datetime.date):
-            return DateText(value)
+            return DateText(value)  # This is a str that can be written back as a date.
         if isinstance(value, bool):
             return str(value).upper()  # That is how a spreadsheet shows it.
         if isinstance(value, float):
@@ -53,7 +55,7 @@ def read_sheet(path: str, sheet_name: str, decimal: str) -> np.ndarray:
             values = _read_values(path, content, archive, sheet_name)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError, OSError, TypeError) as error:
         raise UserError(f"{path} is truncated, or is not an .xlsx workbook: {error}.") from None
-    return np.asarray(np.frompyfunc(as_text, 1, 1)(values))
+    return np.asarray(np.frompyfunc(as_text, nin=1, nout=1)(values))
 
 
 def _read_values(path: str, content: io.BytesIO, archive: zipfile.ZipFile, sheet_name: str) -> np.ndarray:
@@ -71,7 +73,7 @@ def _read_values(path: str, content: io.BytesIO, archive: zipfile.ZipFile, sheet
     title = _choose_sheet(path, sheets, sheet_name)
     rows = sheets[title]
     n_rows = max(rows) + 1
-    n_columns = max(cells[-1][0] for cells in rows.values()) + 1
+    n_columns = max(column for cells in rows.values() for column, _ in cells) + 1
     if n_rows * n_columns > MAX_SHEET_CELLS:
         raise _too_large_error(path)
     values = np.full((n_rows, n_columns), None, object)
@@ -200,6 +202,7 @@ def _replace_formulas(path: str, values: np.ndarray, saved_sheet: Any, is_stale:
             formula = values[row, column]
             # Text that merely starts with "=" reads the same both ways.
             if _is_formula(formula) and cell.value != formula:
+                # A formula whose result is empty text has no value either, but has the type "str".
                 if cell.value is None and cell.data_type != "str":
                     raise UserError(
                         f"{path}, cell {cell.coordinate}: the formula {formula} has no saved value. {advice}"

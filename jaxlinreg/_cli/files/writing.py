@@ -22,6 +22,7 @@ from ..messages import UserError
 from .outputs import Outputs
 from .table import FORMULA_STARTS, IDENTIFIER_START, NUMBER, DateText, Table, key_of, tidy
 
+# These are Excel's limits.
 MAX_SHEET_ROWS = 2**20
 MAX_CELL_CHARACTERS = 32_767
 #: A 95% interval reaches this many standard deviations to each side of a normal's mean.
@@ -93,7 +94,7 @@ def classified_columns(classified: "jlr.Classified") -> dict[str, ResultColumn]:
     """Make the columns of each row's most probable class, and of its probability."""
     return {
         "prediction": ResultColumn(np.asarray(classified.label)),
-        "probability": ResultColumn(np.asarray(classified.probabilities).max(1)),
+        "probability": ResultColumn(np.asarray(classified.probabilities).max(axis=1)),
     }
 
 
@@ -140,7 +141,9 @@ def _copy_cell(table: Table, cell: Any, is_numeric_column: bool) -> str:
     number = table.plain_number(tidy(cell))
     # An identifier such as 007 looks like a number, and stays text.
     if number is None or re.match(IDENTIFIER_START, number):
+        # `tidy` removes an apostrophe that `_guard_formula` added to an earlier output.
         return tidy(cell) if cell.startswith("'") else cell.strip()
+    # A spreadsheet shows a number in its shortest form, to at most 15 digits.
     keeps_its_spelling = number in (repr(float(number)).removesuffix(".0"), f"{float(number):.15g}")
     return NumberText(number) if keeps_its_spelling or is_numeric_column else number
 
@@ -149,7 +152,7 @@ def write_rows(outputs: Outputs, path: str | None, rows: Iterable[Sequence[str]]
     """Write a table as .xlsx or .tsv if the path ends so, and otherwise as CSV. With no path, use standard output."""
     if path is None:
         sys.stdout.flush()
-        _write_text(sys.stdout.buffer, rows, ",", "utf-8")
+        _write_text(sys.stdout.buffer, rows, delimiter=",", encoding="utf-8")
         return
     suffix = Path(path).suffix.lower()
     with outputs.file(path) as file:
@@ -157,7 +160,7 @@ def write_rows(outputs: Outputs, path: str | None, rows: Iterable[Sequence[str]]
             _write_sheet(file, rows)
         else:
             # Excel reads a file as UTF-8 only if it starts with a byte-order mark.
-            _write_text(file, rows, "\t" if suffix == ".tsv" else ",", "utf-8-sig")
+            _write_text(file, rows, delimiter="\t" if suffix == ".tsv" else ",", encoding="utf-8-sig")
 
 
 def _write_text(file: IO[bytes], rows: Iterable[Sequence[str]], delimiter: str, encoding: str) -> None:
@@ -204,6 +207,7 @@ def _sheet_value(text: str) -> float | datetime.datetime | str:
         date = datetime.datetime.fromisoformat(text)
         if date.tzinfo is None and date.year >= 1900:  # A spreadsheet has no time zones, and no earlier years.
             return date
+    # XML cannot hold these characters.
     if illegal := re.search("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", text):
         raise UserError(
             f"A sheet cannot hold the character U+{ord(illegal[0]):04X} in {text[:80]!r}. Write a .csv file."
