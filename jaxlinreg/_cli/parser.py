@@ -13,6 +13,7 @@ class _StoreOnce(argparse.Action):
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, flag: str | None = None
     ) -> None:
+        """Store the value, or raise if this flag was typed earlier with another."""
         # The namespace already holds the defaults, so what was typed is recorded apart.
         typed = vars(namespace).setdefault("_typed", {})
         if self.dest in typed and typed[self.dest] != value:
@@ -40,8 +41,9 @@ class CommandParser(argparse.ArgumentParser):
         return super().parse_known_args(words, namespace)
 
     def _takes_a_value(self, word: str) -> bool:
+        """Say whether a word is a flag that takes exactly one value, which argparse marks by an `nargs` of None."""
         return word in self._option_string_actions and self._option_string_actions[word].nargs is None
 
     def _is_a_flag(self, word: str) -> bool:
-        """Say whether a word is a flag. One that looks like a long flag counts, even if it is misspelt."""
+        """Say whether a word is a flag. A bare "--" counts, and so does "--" before a letter, even if misspelt."""
         return word in self._option_string_actions or re.match("--([A-Za-z]|$)", word) is not None

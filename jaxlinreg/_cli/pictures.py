@@ -15,24 +15,26 @@ from .files.writing import ResultColumn
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# These limits keep a picture legible. The last is in characters.
 _MOST_CANDIDATES_DRAWN = 10_000
 _MOST_PREDICTIONS_DRAWN = 2000
-_LONGEST_TICK_LABEL = 24
+_LONGEST_TICK_TEXT = 24
 
 
 def draw_picks(ax: "Axes", inputs: ModelInputs, pool: np.ndarray, picks: np.ndarray, past: np.ndarray | None) -> None:
     """Draw the picks among the candidates and the past runs, along the first two inputs.
 
-    `pool` (the candidates) and `past` are the model's numeric inputs, (rows, d). `picks` are the chosen rows of the
-    pool. A large pool is thinned to evenly spaced rows.
+    `pool` (the candidates) and `past` are the model's numeric inputs, (rows, d). `picks` are positions in the pool.
+    `inputs` gives each input's caption, and the levels of a categorical one. A large pool is thinned to evenly spaced
+    rows.
     """
     background = pool[:: math.ceil(len(pool) / _MOST_CANDIDATES_DRAWN)]
     points = np.concatenate([pool[picks], background])[:, :2]
     jlr.plot.selection(points, np.arange(len(picks)), labelled=None if past is None else past[:, :2], ax=ax)
-    for position, (axis, label) in enumerate(zip((ax.xaxis, ax.yaxis), inputs.labels, strict=False)):
-        axis.set_label_text(label)
+    for position, (axis, caption) in enumerate(zip((ax.xaxis, ax.yaxis), inputs.labels, strict=False)):
+        axis.set_label_text(caption)
         if position in inputs.levels:
-            ticks = [level[:_LONGEST_TICK_LABEL] for level in inputs.levels[position]]
+            ticks = [level[:_LONGEST_TICK_TEXT] for level in inputs.levels[position]]
             rotation = 45 if axis is ax.xaxis else 0
             axis.set_ticks(range(len(ticks)), ticks, fontsize="small", ha="right", rotation=rotation)
     ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
@@ -44,7 +46,8 @@ def draw_front(ax: "Axes", aims: Aims, runs: Runs, added_columns: dict[str, Resu
     A response is a measured column. `added_columns` are those that the command adds to the table of picks. The first
     response's predictions are there as "prediction", and a later response's as "prediction_" and its name.
     """
-    across, up = (runs.names[key] for key in aims.sought[:2])
+    optimised_responses = aims.sought
+    across, up = (runs.names[response] for response in optimised_responses[:2])
     jlr.plot.front(runs.measured, aims.by_response, require=aims.requirements, ax=ax)
     ax.plot(
         added_columns["prediction"].values, added_columns[f"prediction_{up}"].values, "*", label="picks, as predicted"
@@ -54,12 +57,12 @@ def draw_front(ax: "Axes", aims: Aims, runs: Runs, added_columns: dict[str, Resu
 
 
 def draw_predictions(ax: "Axes", name: str, added_columns: dict[str, ResultColumn]) -> None:
-    """Draw the first response's predictions in rising order, ±2 standard deviations. `name` labels the axis.
+    """Draw the first response's predictions in rising order, ±2 standard deviations. `name` is that response's.
 
     `added_columns` are those that `predict` adds to the table. A long table is thinned to evenly spaced ranks.
     """
     predictions = added_columns["prediction"].values
     ranks = np.arange(0, len(predictions), math.ceil(len(predictions) / _MOST_PREDICTIONS_DRAWN))
     rows = predictions.argsort()[ranks]
-    ax.errorbar(ranks + 1, predictions[rows], 2 * added_columns["std"].values[rows], fmt=".", ecolor="0.8")
+    ax.errorbar(ranks + 1, predictions[rows], yerr=2 * added_columns["std"].values[rows], fmt=".", ecolor="0.8")
     ax.set(xlabel="rank", ylabel=f"predicted {name}, with two standard deviations")

@@ -19,7 +19,10 @@ def path_text(keys: jax.tree_util.KeyPath) -> str:
 
 
 def parameter_paths(leaves: dict[str, Array]) -> list[str]:
-    """Return the paths that can be trained: those of floating-point leaves, but not of `prior` or a constant mean."""
+    """Return the paths that can be trained: those of floating-point leaves, but not of `prior` or a constant mean.
+
+    A constant mean is the leaf "prior_mean" itself. The leaves under it belong to a mean function, and can be trained.
+    """
     return [
         path
         for path, leaf in leaves.items()
@@ -35,10 +38,10 @@ def matching_paths(paths: list[str], names: Iterable[str], purpose: str, *, at_a
     """
     chosen = set()
     for name in names:
-        steps = re.sub(r"\[(\d+)\]", r".\1", name) + "."  # So "bases[0]" means "bases.0".
-        matches = {path for path in paths if f"{path}.".startswith(steps)}
+        prefix = re.sub(r"\[(\d+)\]", r".\1", name) + "."  # So "bases[0]" means "bases.0".
+        matches = {path for path in paths if f"{path}.".startswith(prefix)}
         if at_any_depth and not matches:
-            matches = {path for path in paths if f".{steps}" in f"{path}."}
+            matches = {path for path in paths if f".{prefix}" in f"{path}."}
         if not matches:
             raise ValueError(
                 f"This model has no parameter {name!r} to {purpose}. It has: {', '.join(paths)}. Only floats and "

@@ -23,6 +23,7 @@ from ..tables import Schema
 #: The features are compared at this many rows.
 PROBED_ROWS = 64
 # These are the largest relative changes in a feature that count as harmless, when a column moves by one float32 step.
+# Both are empirical.
 _TOLERANCE_IF_ERASED = 0.005
 _TOLERANCE_IF_NOT_ERASED = 0.1
 
@@ -31,11 +32,14 @@ class Probeable(Protocol):
     """The part of a `Component` that the checks here use."""
 
     @property
-    def input_schema(self) -> Schema | None: ...
+    def input_schema(self) -> Schema | None:
+        """Return the schema by which it reads tables, if it has one."""
 
-    def cast_inputs(self, x: Array, dtype: np.dtype) -> Array: ...
+    def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
+        """Return x in the type in which it takes inputs when it computes in `dtype`. That may be x itself."""
 
-    def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array: ...
+    def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
+        """Return a basis's features at x, or a kernel's covariances between x and the anchors."""
 
 
 def columns_needing_float64(component: Probeable, x: np.ndarray) -> Iterator[int]:
@@ -47,6 +51,7 @@ def columns_needing_float64(component: Probeable, x: np.ndarray) -> Iterator[int
     """
     if x.ndim not in (1, 2) or x.size == 0:
         return
+    # This has a sample of the rows, and for each column the most that float32 moves a sampled value (its `error`).
     rounding = Rounding.of(x, PROBED_ROWS)
     # A lone timestamp has no spread, so it is never erased. Yet float32 rounds a value near 1.7e9 by up to 64.
     is_suspect = rounding.is_erased | (rounding.error > 1)
