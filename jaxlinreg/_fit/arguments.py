@@ -1,7 +1,7 @@
 """This module checks the arguments of `fit`, and reads its tables into arrays. `suggest` shares some of the checks.
 
 A `Schema` *encodes* a table: its numbers stay as they are, and each level of a categorical column becomes an integer. A
-*gap* is a missing input. The inputs have n rows and d columns.
+*gap* is a missing input. The inputs have n rows and d columns, and there are t outputs.
 """
 
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from .._preprocessing.missing_codes import missing_code_bounds
 from .._preprocessing.pool_scan import scan_pool
 from .._runtime.float64 import in_float64
 from .._runtime.types import Table
-from ..design._terms import MODELS
+from ..design._terms import MODELS as POLYNOMIAL_MODELS
 from ..tables import Schema
 from .constants import MAX_CENTERS, MAX_LABELS
 from .doubtful import without_missing_codes
@@ -36,7 +36,7 @@ class FitData(NamedTuple):
         is_usable: True for the rows whose inputs the model can use, (n,).
         labels: the labels, and their known noise.
         ranges: by output, the (low, high) of the labels that are possible. An open side is infinite.
-        pool_summary: a sample of the pool and its extent, if a pool was given.
+        pool_summary: a sample of the pool and the range of its columns, if a pool was given.
         takes_missing: whether the model accepts gaps in its inputs.
         dtype: the floating type of the caller's data.
         seed: the seed of every random sample of rows.
@@ -66,8 +66,11 @@ def read_fit_arguments(
     missing: str,
     label_range: Limits | Bounds | None,
 ) -> FitData:
-    """Validate and convert the arguments of `fit`. Scan any pool once, and warn of inputs such as −999."""
-    if n_centers is not None and as_count(n_centers, "n_centers", 1) > MAX_CENTERS:
+    """Validate and convert the arguments of `fit`. Scan any pool once, and warn of inputs such as −999.
+
+    `label_range` is one (low, high) for every output, a `Bounds`, or a dict of such pairs by output, a `Limits`.
+    """
+    if n_centers is not None and as_count(n_centers, "n_centers", minimum=1) > MAX_CENTERS:
         raise ValueError(f"Asked for {n_centers:,} centres; the limit is {MAX_CENTERS:,}.")
     takes_missing = takes_missing_inputs(model, missing)
     seed = seed_of(key)
@@ -82,10 +85,12 @@ def read_fit_arguments(
     pool_summary = None
     # An input beyond these bounds is taken for a number, such as −999, that stands for a missing value.
     bounds = missing_code_bounds(inputs, schema.categories)
-    source = None if pool is None else schema.source(pool, "pool")
-    if source is not None and source.shape[0]:
-        with in_float64(source.rows):
-            scan = scan_pool(source, np.ones(source.shape[0], bool), inputs, schema.categories, takes_missing, seed)
+    pool_reader = None if pool is None else schema.source(pool, "pool")
+    if pool_reader is not None and pool_reader.shape[0]:
+        every_row = np.ones(pool_reader.shape[0], bool)
+        # The scan runs in float64, unless the pool's own array is on a TPU, which has no float64.
+        with in_float64(pool=pool_reader.rows):
+            scan = scan_pool(pool_reader, every_row, inputs, schema.categories, takes_missing, seed)
         pool_summary, bounds = scan.summary, scan.missing_code_bounds
     inputs, is_usable = without_missing_codes(inputs, bounds, takes_missing)
     return FitData(schema, inputs, is_usable, labels, ranges, pool_summary, takes_missing, dtype, seed)
@@ -93,8 +98,10 @@ def read_fit_arguments(
 
 def takes_missing_inputs(model: str | Model, missing: str) -> bool:
     """Say whether inputs may be missing. Raise if `model=` or `missing=` is invalid, or if the two disagree."""
-    if not isinstance(model, Model) and not (isinstance(model, str) and model in ("smooth", *MODELS)):
-        raise ValueError(f"Expected one of {('smooth', *MODELS)} or a jaxlinreg.Model for model; got {model!r}.")
+    if not isinstance(model, Model) and not (isinstance(model, str) and model in ("smooth", *POLYNOMIAL_MODELS)):
+        raise ValueError(
+            f"Expected one of {('smooth', *POLYNOMIAL_MODELS)} or a jaxlinreg.Model for model; got {model!r}."
+        )
     if missing not in ("refuse", "fill"):
         raise ValueError(f'Expected "refuse" or "fill" for missing; got {missing!r}.')
     if not isinstance(model, Model):
@@ -123,13 +130,12 @@ def schema_for(model: str | Model, x: Table, pool: Table | None, categorical: It
 
 def read_rows(schema: Schema, table: Table, name: str, takes_missing: bool) -> np.ndarray:
     """Return a table's encoded rows, (n, d). Raise at an infinity, or at a gap that the model cannot take."""
-    source = schema.source(table, name)
-    # This is a copy, since the caller may change the table before a Suggestion's lazy fields are read.
-    rows = np.array(source.read(0, source.shape[0]))
-    if rows.shape[1] != len(schema.levels):
-        raise ValueError(
-            f"Expected {name} with {len(schema.levels)} columns, like the pool; got {source.original_shape}."
-        )
+    reader = schema.source(table, name)
+    # This is a copy, since the caller may change the table before `suggest`'s result computes its lazy fields.
+    rows = np.array(reader.read(0, reader.shape[0]))
+    n_columns = len(schema.levels)
+    if rows.shape[1] != n_columns:
+        raise ValueError(f"Expected {name} with {n_columns} columns, like the pool; got {reader.original_shape}.")
     refuse_rows(np.isinf(rows), name, "has an infinity")
     if not takes_missing:
         refuse_rows(np.isnan(rows), name, "has a missing value", 'Correct it, remove it, or pass missing="fill"')

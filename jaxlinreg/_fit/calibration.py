@@ -1,4 +1,4 @@
-"""This module calibrates a Gaussian process by its leave-one-out errors [9, section 5.4.2].
+"""This module calibrates a Gaussian process by its leave-one-out errors (Rasmussen and Williams, 2006, 5.4.2).
 
 For quantities it finds a factor on all the variances, with which 95% intervals cover about 95% of new labels. For
 classes it finds the temperature that turns the indicators' means into probabilities which match how often they are
@@ -29,7 +29,8 @@ from .tuned_model import TunedModel
 
 #: A normal variable lies within this many deviations of its mean with a chance of 95%.
 NORMAL_95 = 1.959964
-# The temperature and the threshold are chosen on these grids.
+# The temperature is chosen on a grid. So is the threshold, the mean at which a class has a probability of ½ where a
+# row may have several classes.
 _TEMPERATURES = np.geomspace(*TEMPERATURE_GRID, dtype=np.float32)
 _THRESHOLDS = np.linspace(*THRESHOLD_GRID)
 
@@ -59,7 +60,8 @@ def variance_inflation(left_out: LeftOutRows, tuned: TunedModel) -> float:
     ratio = np.quantile(np.square(left_out.errors) / left_out.variances, 0.95) / NORMAL_95**2
     # A noise that the caller gave must not be scaled down.
     least_ratio = 1 if tuned.known_noise.any() else LEAST_ERROR_RATIO
-    optimism = 1 + OPTIMISM[0] / min(n, PROCESS_ROWS) ** 0.5 + OPTIMISM[1] * tuned.n_fitted_widths / n
+    for_few_labels, for_fitted_widths = OPTIMISM
+    optimism = 1 + for_few_labels / min(n, PROCESS_ROWS) ** 0.5 + for_fitted_widths * tuned.n_fitted_widths / n
     return float(max(ratio, least_ratio) ** min(n / CALIBRATING_ROWS, 1) * optimism)
 
 
@@ -74,7 +76,8 @@ def pure_error_bound(x: np.ndarray, labels: np.ndarray, noise_scale: np.ndarray)
     if degrees_of_freedom == 0:
         return 0.0
     means = np.bincount(groups, labels / noise_scale) / np.bincount(groups, 1 / noise_scale)
-    return float((np.square(labels - means[groups]) / noise_scale).sum() / chdtri(degrees_of_freedom, 0.05))
+    chi_squared_95 = chdtri(degrees_of_freedom, 0.05)
+    return float((np.square(labels - means[groups]) / noise_scale).sum() / chi_squared_95)
 
 
 def with_temperature(
@@ -91,7 +94,8 @@ def with_temperature(
     """
     if classes.threshold is not None:
         return _with_temperature_and_threshold(classes, indicators, left_out_means)
-    # `doubts` is minus the lead of the true class's mean over the best wrong class's.
+    # `doubts` is minus the lead of the true class's mean over the best wrong class's. The floor keeps the expected
+    # lead positive, since the temperature's logarithm is taken.
     expected_lead = NEW_CLASS_LEAD * max(float(np.median(-classes.doubts(indicators, fitted_means))), 1e-3)
     expected_log_odds = np.log(max(indicators.shape[1] - 1, 1) * CLASS_RELIABILITY / (1 - CLASS_RELIABILITY))
     prior_temperature = expected_lead / expected_log_odds
@@ -109,7 +113,8 @@ def with_temperature(
 
 def _with_temperature_and_threshold(classes: Classes, indicators: np.ndarray, left_out_means: np.ndarray) -> Classes:
     """Calibrate classes of which a row may have several. Each has the probability logistic((mean − threshold) / T)."""
-    # The means are binned, so that the grid's cost does not grow with the labels.
+    # The means are binned, so that the grid's cost does not grow with the labels. The bins reach 1 beyond each of
+    # an indicator's two values.
     edges = np.linspace(-1, 2, 301)
     means = (edges[1:] + edges[:-1]) / 2
     n_false, n_true = (np.histogram(left_out_means[indicators == value].clip(-1, 2), edges)[0] for value in (0, 1))
@@ -118,5 +123,9 @@ def _with_temperature_and_threshold(classes: Classes, indicators: np.ndarray, le
     centre, scale = THRESHOLD_PRIOR
     threshold_penalties = np.square((_THRESHOLDS[:, None] - centre) / scale)
     losses += np.square(np.log(_TEMPERATURES / EXPECTED_TEMPERATURE)) + threshold_penalties
-    best_threshold, best_temperature = np.unravel_index(losses.argmin(), losses.shape)
-    return Classes(classes.values, float(_TEMPERATURES[best_temperature]), float(_THRESHOLDS[best_threshold]))
+    threshold_index, temperature_index = np.unravel_index(losses.argmin(), losses.shape)
+    return Classes(
+        classes.values,
+        temperature=float(_TEMPERATURES[temperature_index]),
+        threshold=float(_THRESHOLDS[threshold_index]),
+    )

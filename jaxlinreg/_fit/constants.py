@@ -3,6 +3,7 @@
 A *run* is an evaluated input, and a *pick* is a candidate that `suggest` chooses. A *search* optimises the labels, as
 opposed to learning the function. A *width* is a length scale, a *deviation* is a standard deviation, and the *evidence*
 is the marginal likelihood. The priors on the default model's hyperparameters are the defaults of `Hyperprior`.
+A number that is given with no reason is empirical.
 
 *Earlier tasks* are related data sets, from `suggest(earlier=...)`. The *factored* rows are the labelled rows in a
 Gaussian process's Cholesky factor.
@@ -62,11 +63,14 @@ class Hyperprior(NamedTuple):
         """Return a prior that expects little noise beyond `deviation`, the known noise / the labels' deviation."""
         if deviation == 0:  # Exact labels get about the least noise that float64 can factor.
             return self._replace(noise=(-22.0, 2.0))
-        return self._replace(noise=(min(self.noise[0], 2 * math.log(deviation) - 1), 2.5))
+        usual_log_noise, _ = self.noise
+        # The further noise's median is at most 1/e of the known variance.
+        return self._replace(noise=(min(usual_log_noise, 2 * math.log(deviation) - 1), 2.5))
 
     def for_rare_good_runs(self, rarity: float) -> "Hyperprior":
         """Return a prior with less noise and longer categorical widths, the more so as `rarity` goes from 0 to 1."""
-        noise = self.noise[0] - 3 * rarity, self.noise[1] - rarity
+        log_mean, log_deviation = self.noise
+        noise = log_mean - 3 * rarity, log_deviation - rarity
         return self._replace(noise=noise, extra_category_width=max(self.extra_category_width, rarity))
 
 
@@ -258,6 +262,8 @@ CLASS_SEARCH_KAPPA = 0.5
 ERROR_NEIGHBOURS = 12
 
 # Spaces
+# A Space has ranges of parameters in place of a pool. Its picks come from an *evolution*: one use of an evolution
+# strategy, which mutates the best candidates (the parents) into new ones (the children) for some generations.
 
 #: The variance of the kernel's constant term, as a fraction of the labels' variance, when a search sets the prior mean
 #: to the worst label. It is tiny, so that the labels cannot move the mean away from that value.
@@ -289,8 +295,8 @@ START_LOG_STEPS = (-2.5, -0.5)
 LARGEST_STEP = 0.2
 STEP_DECAY = 0.6
 LOG_STEP_FACTORS = (-1.5, 0)
-#: The fraction of children that step in every number. The others step in about MOVED_NUMBERS of them, and keep their
-#: parent's other values.
+#: The fraction of children that step in every numeric parameter. The others step in about MOVED_NUMBERS of them, and
+#: keep their parent's other values.
 FULL_STEP_SHARE = 0.5
 MOVED_NUMBERS = 2
 #: The mean number of a child's parameters that jump to a random value. Only a jump can change a level, or bring in a

@@ -16,7 +16,7 @@ hyperparameter to exp(mean + deviation · coordinate), with the mean and the dev
 
 - `input_warp`, from −1 to 1, says how far skewed columns are warped: not at all, or until their skew is gone.
 - `unit_sharing` is 0 where the columns are standardised, and 1 where their spreads keep the ratios that they have in
-  the caller's units.
+  the caller's units. That suits an *embedding*, a vector of many columns in one unit.
 """
 
 from typing import NamedTuple
@@ -36,6 +36,11 @@ from .constants import FEW_COLUMNS, Hyperprior
 
 # With this width, the Matérn kernel in effect ignores a column.
 BLIND_WIDTH = 1e6
+# These three are empirical: the least entry of `log_scales`, the least sum of `column_variances`, and the width of the
+# Matérn kernel in the average of the earlier tasks' predictions.
+_LEAST_LOG_SCALE = -12
+_LEAST_TOTAL_VARIANCE = 1e-3
+_EARLIER_WIDTH = 1.5
 
 #: These fields of `Hyperprior` have a coordinate each.
 LOG_NORMAL = ("width", "signal", "linear", "noise", "gaps", "earlier_linear", "earlier_signal")
@@ -89,7 +94,8 @@ class DefaultKernelFamily:
         noise_floor: the least noise variance, as a fraction of the prior variance.
         categorical: the positions of the categorical columns.
         gap_flags: a pair: the positions of the columns that flag gaps, and of the columns whose gaps they flag.
-        n_tasks: the number of earlier tasks. In tuning, the features of their `TaskMeans` follow the d columns.
+        n_tasks: the number of earlier tasks. In tuning, the d columns are followed by the average of their
+            predictions, and then by each task's own.
     """
 
     log_means: Array
@@ -116,7 +122,11 @@ class DefaultKernelFamily:
         noise_floor: float,
         n_tasks: int,
     ) -> "DefaultKernelFamily":
-        """Return the family for these inputs. `additive` holds the positions of columns that only the trend sees."""
+        """Return the family for these inputs. `additive` holds the positions of columns that only the trend sees.
+
+        Those are positions in the caller's inputs. The d columns here are the ones that preprocessing has `kept`: those
+        that vary, including any flags that it appended to mark gaps.
+        """
         is_additive = np.isin(preprocessing.kept, additive)
         d = len(preprocessing.kept)
         # The more columns there are, the less the labels can say of each.
@@ -129,7 +139,7 @@ class DefaultKernelFamily:
         log_scales = np.zeros(d)
         if most_unit_sharing:
             logs = np.log(preprocessing.scale[may_share_unit])
-            log_scales[may_share_unit] = (logs - logs.max()).clip(-12)
+            log_scales[may_share_unit] = (logs - logs.max()).clip(min=_LEAST_LOG_SCALE)
         means, deviations = np.array([getattr(prior, name) for name in LOG_NORMAL]).T
         # The zeros hold the places of the two coordinates that set no logarithm.
         return cls(
@@ -139,12 +149,12 @@ class DefaultKernelFamily:
             full_input_warp=preprocessing.input_warp(),
             width_positions=as_leaf(preprocessing.width_indices, np.int32) if n_widths < d else None,
             extra_widths=as_leaf(prior.extra_category_width * ~preprocessing.is_numeric),
-            column_variances=as_leaf(np.maximum(preprocessing.variances(), 1e-3 / d)),
+            column_variances=as_leaf(np.maximum(preprocessing.variances(), _LEAST_TOTAL_VARIANCE / d)),
             log_scales=as_leaf(log_scales) if most_unit_sharing else None,
             is_additive=as_leaf(is_additive) if is_additive.any() else None,
             most_unit_sharing=as_leaf(most_unit_sharing),
             noise_floor=as_leaf(noise_floor),
-            categorical=tuple(preprocessing.codes),
+            categorical=tuple(preprocessing.codes.keys()),
             gap_flags=tuple(tuple(positions.tolist()) for positions in preprocessing.flag_positions()),
             n_tasks=n_tasks,
         )
@@ -218,12 +228,12 @@ class DefaultKernelFamily:
     def _earlier_kernel(self, linear: Array, signal: Array) -> Kernel:
         """Return a kernel of the earlier tasks' predictions: linear in them all, plus Matérn in their average.
 
-        The average is the first feature of a `TaskMeans`, and one feature for each task follows it.
+        Its first input is the average, and one input for each task follows it.
         """
         # These are divisors. However many tasks there are, together they get half the weight variance of the average.
         scales = np.append(1, np.full(self.n_tasks, (2 * self.n_tasks) ** 0.5))
-        weighted = Features(Rescaled(Identity(), 0.0, scales))
-        return linear * weighted + signal * Composed(Matern(1.5), Columns(Identity(), [0]))
+        weighted = Features(Rescaled(Identity(), shift=0.0, scale=scales))
+        return linear * weighted + signal * Composed(Matern(_EARLIER_WIDTH), Columns(Identity(), [0]))
 
     def covariance(self, coordinates: Array, z: Array) -> tuple[Array, Array]:
         """Return the kernel's matrix at the standardised inputs z, (n, n), and what noise and gaps add to its diagonal.
@@ -263,8 +273,9 @@ class DefaultKernelFamily:
         kernel = Composed(kernel, preprocessing.before_basis(warping))
         if earlier_means is not None and hyperparameters.earlier_variances is not None:
             kernel += Composed(self._earlier_kernel(*hyperparameters.earlier_variances), earlier_means)
-        if preprocessing.fill_values is None:
+        if preprocessing.fill_values is None:  # Gaps are not allowed.
             return kernel
+        # `kept` indexes the encoded columns and then their flags, but `Gaps` takes only the encoded columns.
         gap_variances = np.zeros(len(preprocessing.fill_values) + len(preprocessing.flagged))
         gap_variances[preprocessing.kept] = hyperparameters.gap_variances
         return kernel + Gaps(gap_variances[: len(preprocessing.fill_values)])

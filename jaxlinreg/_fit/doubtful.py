@@ -7,6 +7,7 @@
 
 Sizes alone cannot tell many false labels from as many true events, and dropping true data does the greater harm, so
 these rules are cautious. None fits a model, and a label whose noise is known is exempt from them all.
+Their thresholds are empirical. There are n rows, d inputs and t outputs.
 """
 
 import numpy as np
@@ -42,7 +43,8 @@ def without_missing_codes(x: np.ndarray, bounds: np.ndarray, takes_missing: bool
     The missing codes are the values beyond `bounds`, (2, d). A warning names their rows. If the model `takes_missing`
     inputs, it can use every row, and otherwise only the rows with no missing code.
     """
-    is_coded = (x < bounds[0]) | (x > bounds[1])
+    low, high = bounds
+    is_coded = (x < low) | (x > high)
     rows = np.flatnonzero(is_coded.any(1))
     if len(rows) == 0:
         return x, np.ones(len(x), bool)
@@ -73,7 +75,7 @@ def without_slips(x: np.ndarray, labels: OutputLabels, rows: np.ndarray, categor
 def mark_slips(x: np.ndarray, labels: np.ndarray, is_exempt: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
     """Mark the few labels, (n,), that lie far outside the rest, unless they are exempt or the inputs explain it."""
     is_far = _mark_far_labels(labels, is_exempt)
-    if is_far.any():
+    if is_far.any():  # Look again, with the far rows whose inputs are unusual exempt too.
         is_far = _mark_far_labels(labels, is_exempt | _has_unusual_inputs(x, is_far, categories))
     if is_far.any() and not _inputs_explain(x, labels, is_far):
         return is_far
@@ -84,7 +86,7 @@ def _mark_far_labels(labels: np.ndarray, is_exempt: np.ndarray) -> np.ndarray:
     """Mark the largest set of a few labels, none of them exempt, that all lie far outside the range of the rest."""
     n = len(labels)
     is_far = np.zeros(n, bool)
-    most = min(max(n // LABELS_PER_SLIP, 1), int(np.count_nonzero(~is_exempt)))
+    most_far = min(max(n // LABELS_PER_SLIP, 1), int(np.count_nonzero(~is_exempt)))
     low, high = np.quantile(np.unique(labels), [0.25, 0.75]) if n else (0, 0)
     if n < FEWEST_FOR_A_SLIP or low == high:
         return is_far
@@ -93,10 +95,10 @@ def _mark_far_labels(labels: np.ndarray, is_exempt: np.ndarray) -> np.ndarray:
     ordered = offsets[farthest_first]
     # Entry i of each array below is about leaving out the farthest i + 1 labels. Its *gap* is the least distance from
     # one of those to the range of the rest, and its *span* is the size of that range.
-    rest_low = np.minimum.accumulate(ordered[::-1])[::-1][1 : most + 1]
-    rest_high = np.maximum.accumulate(ordered[::-1])[::-1][1 : most + 1]
-    nearest_above = np.minimum.accumulate(np.where(ordered > 0, ordered, np.inf)[:most])
-    nearest_below = np.maximum.accumulate(np.where(ordered <= 0, ordered, -np.inf)[:most])
+    rest_low = np.minimum.accumulate(ordered[::-1])[::-1][1 : most_far + 1]
+    rest_high = np.maximum.accumulate(ordered[::-1])[::-1][1 : most_far + 1]
+    nearest_above = np.minimum.accumulate(np.where(ordered > 0, ordered, np.inf)[:most_far])
+    nearest_below = np.maximum.accumulate(np.where(ordered <= 0, ordered, -np.inf)[:most_far])
     gaps = np.minimum(nearest_above - rest_high, rest_low - nearest_below)
     spans = rest_high - rest_low
     # Wide gaps arise by chance among few labels, and in a long tail, so both cases discount the gap. Labels with no
@@ -143,10 +145,11 @@ def _inputs_explain(x: np.ndarray, labels: np.ndarray, is_far: np.ndarray) -> bo
     is_high, is_low = labels > high + 1.5 * (high - low), labels < low - 1.5 * (high - low)
     # A side is 1 above the upper fence, −1 below the lower one, and 0 between them.
     sides = is_high.astype(int) - is_low.astype(int)
-    neighbours = KDTree(ranks).query(ranks[is_far], PEAK_NEIGHBOURS + 1)[1]
+    _, neighbours = KDTree(ranks).query(ranks[is_far], k=PEAK_NEIGHBOURS + 1)  # Each row finds itself too.
     is_alike = (sides[neighbours] == sides[is_far, None]) & (neighbours != np.flatnonzero(is_far)[:, None])
     # On a slope, a far row lies further along the ordinary labels' linear trend than any ordinary row.
-    trend = ranks @ ((ranks[~is_far] - 0.5).T @ (rankdata(labels[~is_far]) - (len(x) - n_far + 1) / 2))
+    centred_label_ranks = rankdata(labels[~is_far]) - (len(x) - n_far + 1) / 2
+    trend = ranks @ ((ranks[~is_far] - 0.5).T @ centred_label_ranks)
     is_at_the_end = np.where(sides > 0, trend > trend[~is_far].max(), trend < trend[~is_far].min())[is_far]
     is_at_the_end &= np.abs(labels[is_far] - np.median(labels)) < SLOPE_REACH * np.ptp(labels[~is_far])
     return bool((is_alike.any(1) | is_at_the_end).mean() > 0.5)
@@ -180,6 +183,7 @@ def upper_cap(labels: np.ndarray, at_least: float = -np.inf) -> float:
     # The more labels lie beyond a gap, the likelier they are a real regime, and the wider the gap must be.
     is_wide_gap = np.diff(values) / (1 + (LABELS_PER_SLIP * shares_above) ** 2) > spans_below
     is_wide_gap &= values[:-1] >= at_least
+    # The lowest few values span so little that any gap above them would look wide.
     is_wide_gap[: max(FEWEST_OTHERS, len(values) // 4) - 1] = False
     if not is_wide_gap.any():
         return np.inf
@@ -193,7 +197,7 @@ def upper_cap(labels: np.ndarray, at_least: float = -np.inf) -> float:
 def mark_outstanding(values: np.ndarray) -> np.ndarray:
     """Mark the few highest values, (n,), if they exceed all the others by more than the others' whole range."""
     ordered = np.sort(values)
-    most = max(len(values) // LABELS_PER_SLIP, 1)
-    highest = ordered[max(len(values) - 1 - most, FEWEST_OTHERS - 1) :]
+    most_outstanding = max(len(values) // LABELS_PER_SLIP, 1)
+    highest = ordered[max(len(values) - 1 - most_outstanding, FEWEST_OTHERS - 1) :]
     is_wide_gap = np.diff(highest) > highest[:-1] - ordered[:1]
     return values >= highest[1:][is_wide_gap].min(initial=np.inf)

@@ -77,7 +77,8 @@ def fit(
             "fit chooses a model from the data's values, so it cannot be traced. Under jit, use tune and condition."
         )
     data = read_fit_arguments(x, y, pool, categorical, key, n_centers, model, classes, noise, missing, label_range)
-    settings = _preprocess(data, for_table(model, data.schema), additive, n_centers)
+    model = for_table(model, data.schema)  # A kernel may name its columns, which are looked up here.
+    settings = _preprocess(data, model, additive, n_centers)
     tuned_models = _tune_each_output(data, settings)
     conditioned = [prior.conditioned_on_all() for prior in unconditioned_outputs(tuned_models, settings)]
     calibrated = [fitted.calibrated() for fitted in conditioned]
@@ -94,7 +95,7 @@ def _preprocess(
         data.schema,
         data.takes_missing,
         data.seed,
-        is_quiet=isinstance(model, Model),
+        is_quiet=isinstance(model, Model),  # The caller's model takes the inputs as they are.
     )
     return ModelSettings(
         preprocessing=preprocessing,
@@ -104,7 +105,7 @@ def _preprocess(
         prior=Hyperprior(),
         n_tuning_rows=FIT_TUNING_ROWS,
         dtype=data.dtype,
-        capacity=Capacity(n_centers or MAX_CENTERS, FIT_LEFT_OUT_ROWS),
+        capacity=Capacity(n_factored=n_centers or MAX_CENTERS, max_calibration_rows=FIT_LEFT_OUT_ROWS),
     )
 
 
@@ -128,6 +129,7 @@ def _belief_for_the_caller(
         fitted.taking_tables(data.schema, is_callers_model).with_label_range(data.ranges.get(output))
         for output, fitted in enumerate(fitted_outputs)
     ]
-    if data.labels.shape:
+    has_output_axis = data.labels.shape != ()
+    if has_output_axis:
         return join_outputs(fitted_outputs, data.labels.names, settings.preprocessing.pool_sample)
     return cast(Process | Posterior, fitted_outputs[0].belief)

@@ -41,6 +41,9 @@ from .warp import LabelWarp
 
 Tree = TypeVar("Tree")
 
+# Predictions stay in float64 if a variance is beyond 10 to the power ± this. Float32 itself ends near 10^±38.
+_LARGEST_VARIANCE_EXPONENT = 30
+
 
 @dataclasses.dataclass(frozen=True)
 class FittedOutput:
@@ -77,7 +80,7 @@ class FittedOutput:
     @property
     def model(self) -> Model:
         """Return the belief's prior."""
-        return self.belief._models[0]
+        return self.belief._models[0]  # One output's belief has only one Model.
 
     @property
     def noise_variance(self) -> float:
@@ -100,13 +103,15 @@ class FittedOutput:
         return self._random_rows(self.capacity.n_factored if self.exceeds_capacity else len(self.x))
 
     def _random_rows(self, count: int) -> np.ndarray:
+        """Return the first `count` positions of one random order of the rows, which the seed fixes."""
         return stable_sample(np.ones(len(self.x), bool), count, self.seed)
 
     # Conditioning and calibration
 
     def conditioned_on(self, rows: np.ndarray, model: Model | None = None) -> "FittedOutput":
         """Condition `model`, by default its own prior, on the positions `rows`, which must be few enough to factor."""
-        return self._conditioned_with_factor(rows, self.model if model is None else model)[0]
+        fitted, _ = self._conditioned_with_factor(rows, self.model if model is None else model)
+        return fitted
 
     def conditioned_on_sample(self) -> "FittedOutput":
         """Condition on as many rows as can be factored. For a Gaussian process, store some leave-one-out errors."""
@@ -135,6 +140,7 @@ class FittedOutput:
         with precision_for(self.model):
             given_all, given_the_rest = (with_added_mean(cast(Process, fitted.belief), mean) for mean in means)
         prediction = predict(given_the_rest, self.x[held_out])
+        # Classes share one variance, so the first column serves for all.
         latent_variances = np.asarray(prediction.latent_variance, float).reshape(n_held_out, -1)[:, 0]
         left_out = LeftOutRows(
             rows=held_out,
@@ -162,7 +168,7 @@ class FittedOutput:
         """Return the data at these positions, on the device."""
         arrays = self.x, self.labels, self.noise_scale
         x, y, noise_scale = (jax.device_put(array[rows].astype(dtype)) for array in arrays)
-        return LabelledRows(x, y, None, noise_scale)
+        return LabelledRows(x, y, weight=None, noise_scale=noise_scale)
 
     def calibrated(self) -> "FittedOutput":
         """Scale the variances, or set the classes' temperature, to match the left-out errors. The means stay.
@@ -274,7 +280,7 @@ def join_outputs(fitted_outputs: Sequence[FittedOutput], names: tuple[str, ...],
     """
     beliefs = tuple(fitted.belief for fitted in fitted_outputs)
     if len(beliefs) == 1:
-        return Separate(beliefs, names, 0)
+        return Separate(beliefs, names, lead=0)
     shares = []
     for fitted in fitted_outputs:
         # One labelled row is included, since the sample may be empty.
@@ -282,7 +288,7 @@ def join_outputs(fitted_outputs: Sequence[FittedOutput], names: tuple[str, ...],
         latent_variance = np.asarray(predict(fitted.belief, rows).latent_variance, float).mean()
         label_variance = fitted.labels.var() if len(fitted.labels) else 0
         shares.append(latent_variance / (label_variance or np.inf))
-    return Separate(beliefs, names, int(np.argmax(shares)))
+    return Separate(beliefs, names, lead=int(np.argmax(shares)))
 
 
 def unconditioned_outputs(tuned_models: Sequence[TunedModel], settings: ModelSettings) -> list[FittedOutput]:
@@ -340,7 +346,7 @@ def _results_need_float64(tuned: TunedModel) -> bool:
     """Say whether float32 cannot even hold the predictions, since the labels have a large offset or an extreme size."""
     variances = np.array([tuned.noise_variance, tuned.prior_variance or tuned.noise_variance])
     has_large_offset = _float32_blurs(np.abs(tuned.labels).max(initial=0), tuned.noise_variance)
-    return has_large_offset or bool((np.abs(np.log10(variances)) > 30).any())
+    return has_large_offset or bool((np.abs(np.log10(variances)) > _LARGEST_VARIANCE_EXPONENT).any())
 
 
 def _computation_needs_float64(tuned: TunedModel, settings: ModelSettings) -> bool:
@@ -353,10 +359,10 @@ def _computation_needs_float64(tuned: TunedModel, settings: ModelSettings) -> bo
     if settings.precision == "float64" or (settings.precision == "exact" and tuned.least_noise_variance < floor):
         return True
     preprocessing = settings.preprocessing
-    # Preprocessing gives a huge scale to a column that the model should ignore.
-    is_seen_number = preprocessing.is_numeric & (preprocessing.scale < 1e29)
-    spreads = preprocessing.scale[is_seen_number]
-    offsets = np.abs(preprocessing.shift[is_seen_number]) / spreads
+    # Preprocessing gives a scale of 1e30 to a column that the model should ignore.
+    is_used_numeric = preprocessing.is_numeric & (preprocessing.scale < 1e29)
+    spreads = preprocessing.scale[is_used_numeric]
+    offsets = np.abs(preprocessing.shift[is_used_numeric]) / spreads
     # The function changes by about the labels' standard deviation across a column's spread. So that deviation converts
     # the rounding of an input's offset into the labels' units.
     label_deviation = np.std(tuned.labels if len(tuned.x) else 0)

@@ -20,8 +20,9 @@ from ..tables._cells import columns_of, find_number_as_text, has_names, is_table
 from ..tables._classes import Classes, looks_like_classes
 from ..tables._tags import tags_in
 
+#: This is the (low, high) of one output, with None for an open side.
 Bounds: TypeAlias = tuple[float | None, float | None]
-#: These are bounds on outputs, and have nothing to do with linear limits on inputs.
+#: These are bounds by an output's name or position, and have nothing to do with linear limits on inputs.
 Limits: TypeAlias = Mapping[str, Bounds] | Mapping[int, Bounds]
 
 
@@ -77,12 +78,12 @@ class Labels:
             indicators = classes.indicators(y)
             if len(indicators) != n:
                 raise ValueError(f"Expected y of shape ({n},), one label per row of x; got ({len(indicators)},).")
-            return cls(indicators, np.zeros((n, 1)), (), (), classes)
+            return cls(indicators, known_noise=np.zeros((n, 1)), shape=(), classes=classes)
         values, names = _read_quantities(y, "y")
         if values.ndim not in (1, 2) or len(values) != n or values.shape[1:] == (0,):
             raise ValueError(f"Expected y of shape ({n},) or ({n}, t), one row per row of x; got {values.shape}.")
         columns = values[:, None] if values.ndim == 1 else values
-        return cls(columns, _read_known_noise(noise, columns, names), values.shape[1:], names)
+        return cls(columns, _read_known_noise(noise, columns, names), shape=values.shape[1:], names=names)
 
     def replaced(self, where: np.ndarray, value: float) -> "Labels":
         """Return a copy with this value in place of the labels that `where`, (n, t), marks."""
@@ -96,7 +97,7 @@ class Labels:
         """
         if self.classes is not None:
             has_known_noise = np.zeros(len(self.columns), bool)
-            return [OutputLabels(self.columns, self.known_noise[:, 0], has_known_noise, None, self.classes)]
+            return [OutputLabels(self.columns, self.known_noise[:, 0], has_known_noise, classes=self.classes)]
         names = self.names or [None] * self.columns.shape[1]
         return [
             OutputLabels(column[:, None], np.nan_to_num(noise), (noise > 0) | (noise == 0).all(), name)
@@ -105,17 +106,21 @@ class Labels:
 
 
 def _read_quantities(table: Table, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Return the numbers, (n,) or (n, t), with NaN where one is missing, and their columns' names if they have any."""
+    """Return the numbers, (n,) or (n, t), with NaN where one is missing, and their columns' names if they have any.
+
+    `name` is the argument's, "y" or "noise". *Tags*, which are a collection of classes for each row, are refused in y.
+    """
     if name == "y" and tags_in(table) is not None:
         raise TypeError(
             "Labels must be numbers, in a rectangular array such as np.stack makes. If y holds each row's tags, pass "
             'classes=True to fit, or aim="classify" to suggest.'
         )
-    if not (is_table(table) or hasattr(table, "isna")):
+    is_pandas = hasattr(table, "isna")
+    if not (is_table(table) or is_pandas):
         return host_array(table, name), ()
     columns = columns_of(table, name)
     try:
-        values = np.column_stack([numbers_in(cells, label, name) for label, cells in columns.items()])
+        values = np.column_stack([numbers_in(cells, heading, name) for heading, cells in columns.items()])
     except TypeError as error:
         raise TypeError(f'Labels must be numbers, except for one column of classes to "classify". {error}') from None
     if has_names(table):
@@ -152,7 +157,7 @@ def _read_known_noise(noise: Table | None, labels: np.ndarray, names: tuple[str,
     values, noise_names = _read_quantities(noise, "noise")
     is_given = np.ones(labels.shape[1], bool)
     if isinstance(noise, Mapping) and labels.shape[1] > 1 and not names:
-        names = tuple(map(str, range(labels.shape[1])))
+        names = tuple(map(str, range(labels.shape[1])))  # A dict may then give the outputs by position.
     if names and noise_names:
         if strays := [name for name in noise_names if name not in names]:
             raise ValueError(f"noise names {strays}, which y lacks. It has {list(names)[:20]}.")
@@ -194,7 +199,7 @@ def read_bounds(output: object, bounds: Bounds, name: str) -> tuple[float, float
 
 
 def read_ranges(label_range: Limits | Bounds | None, labels: Labels) -> dict[int, tuple[float, float]]:
-    """Return the possible labels by output, and raise at a label outside them. A single pair is for every output."""
+    """Return each range by its output's position, and raise at a label outside it. One pair is for every output."""
     if label_range is None:
         return {}
     if labels.classes is not None:

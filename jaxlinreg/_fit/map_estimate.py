@@ -53,11 +53,12 @@ def _negative_log_likelihood(
     """Return −log N(labels | 0, K + D), up to a constant. A padded row, of label 0 and variance 1, adds nothing."""
     matrix, noise = family.covariance(coordinates, z)
     diagonal = is_real * (noise + known_variances) + (1 - is_real)
-    return -normal_log_density(matrix * is_real * is_real[:, None] + jnp.eye(len(z)) * diagonal, labels)[0]
+    log_density, _ = normal_log_density(matrix * is_real * is_real[:, None] + jnp.eye(len(z)) * diagonal, labels)
+    return -log_density
 
 
 # It is made once, since compiled programs are cached by their function.
-_likelihood_and_gradients = jax.value_and_grad(_negative_log_likelihood, (0, 1, 2))
+_likelihood_and_gradients = jax.value_and_grad(_negative_log_likelihood, argnums=(0, 1, 2))
 
 
 def padded_sample_size(count: int, most: int) -> int:
@@ -113,18 +114,20 @@ class _NegativeLogPosterior:
         self.tunes_warp = warp_bounds[0] < warp_bounds[1]
         self.bounds = np.vstack([family.bounds(), np.divide(warp_bounds, WARP_DEVIATION)])
         is_real = self._padded(np.ones(len(sample.z)))
-        self.fixed_arguments = jax.device_put((family, self._padded(sample.z, "edge"), is_real))
+        self.fixed_arguments = jax.device_put((family, self._padded(sample.z, mode="edge"), is_real))
 
     def _padded(self, rows: np.ndarray, mode: str = "constant") -> np.ndarray:
+        """Pad the rows with zeros, or in the mode "edge" with copies of the last row."""
         return pad_or_cut(rows, self.sample.n_padded, mode)
 
     def start_at(self, coordinates: np.ndarray) -> Iterate:
         """Evaluate the objective at these coordinates, with the weakest warp that the bounds allow."""
-        return self.evaluate(np.append(coordinates, 0).clip(*self.bounds.T))[0]
+        start, _ = self.evaluate(np.append(coordinates, 0).clip(*self.bounds.T))
+        return start
 
     def evaluate(self, point: np.ndarray) -> tuple[Iterate, None]:
-        """Return the value and the gradient at a point, and None as the auxiliary output for `minimise_by_scipy`."""
-        tick()
+        """Return the point with its value and gradient, and None as the auxiliary output for `minimise_by_scipy`."""
+        tick()  # This counts a step on the progress line.
         strength = WARP_DEVIATION * point[-1]
         labels, known_variances, log_jacobian = self.sample.standardised(strength)
         arguments = point[:-1], self._padded(labels), self._padded(known_variances), *self.fixed_arguments
@@ -156,6 +159,7 @@ class _NegativeLogPosterior:
         # the number of inputs.
         n, t = self.sample.shares.shape
         tolerance = LEAST_GAIN * t * max(n, LABELS_PER_WIDTH * self.sample.z.shape[1])
+        # Only the change in the value decides. The zeros and the infinity switch the other tests off.
         stopping = Stopping(
             max_steps=MOST_STEPS,
             gradient_tolerance=0.0,
@@ -165,7 +169,8 @@ class _NegativeLogPosterior:
             relative_error=0.0,
             patience=IDLE_STEPS,
         )
-        return minimise_by_scipy(self.evaluate, (start, None), stopping, self.bounds)[0].best
+        descent, _ = minimise_by_scipy(self.evaluate, first=(start, None), stopping=stopping, bounds=self.bounds)
+        return descent.best
 
 
 def find_map_estimate(
@@ -219,14 +224,15 @@ def _start_with_short_width(family: DefaultKernelFamily, sample: TuningSample) -
     noise. The result is None if there are too few rows, or if no column's roughness is three standard errors below 1.
     """
     n, d = len(sample.z), len(family.column_variances)
-    if n < 4 * d + 8:
+    if n < 4 * d + 8:  # The limit is empirical. A linear fit to few rows leaves little in its residuals.
         return None
     z, labels = sample.z[:, :d], sample.shares[:, 0]
     design = np.column_stack([np.ones(n), z])
-    residuals = labels - design @ np.linalg.lstsq(design, labels)[0]
+    coefficients, *_ = np.linalg.lstsq(design, labels)
+    residuals = labels - design @ coefficients
     ordered = residuals[np.argsort(z, axis=0)]
     roughness = np.square(np.diff(ordered, axis=0)).mean(0) / (2 * residuals.var() + 1e-300)
-    roughness[list(family.categorical)] = 1
+    roughness[list(family.categorical)] = 1  # Levels have no order, so they count as noise.
     column = roughness.argmin()
     spacing = np.median(np.diff(np.unique(z[:, column]))) if np.ptp(z[:, column]) else 0
     is_smoother_than_noise = 0 < roughness[column] < 1 - 3 / n**0.5
@@ -235,10 +241,10 @@ def _start_with_short_width(family: DefaultKernelFamily, sample: TuningSample) -
 
     start = family.coordinates()
     unexplained_share = residuals.var() / labels.var()
-    variances = [COORDINATES.index("signal"), COORDINATES.index("noise")]
+    signal_and_noise = [COORDINATES.index("signal"), COORDINATES.index("noise")]
     # The signal starts with all the residuals' variance, and the noise with a quarter of its rough part.
     logs = np.log([unexplained_share, unexplained_share * roughness[column] / 4])
-    start[variances] = (logs - family.log_means[variances]) / family.log_deviations[variances]
+    start[signal_and_noise] = (logs - family.log_means[signal_and_noise]) / family.log_deviations[signal_and_noise]
     # For a smooth function, roughness is about (spacing / width)². The start is twice the width that this implies.
     short_width = 2 * spacing / roughness[column] ** 0.5
     position = len(COORDINATES) + (column if family.width_positions is None else family.width_positions[column])

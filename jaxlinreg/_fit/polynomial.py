@@ -14,7 +14,10 @@ from .constants import FAINT_SIGNAL, FEWEST_TO_TUNE, UNTUNED_SIGNAL_TO_NOISE
 
 
 def polynomial_terms(schema: Schema, rows: np.ndarray, model: str, additive: tuple[int, ...]) -> Terms:
-    """Return the named model's terms, for inputs like these rows. Columns with a fixed sum get a mixture's terms."""
+    """Return the named model's terms, for inputs like these rows. Columns with a fixed sum get a mixture's terms.
+
+    `additive` holds the positions of the columns that interact with nothing.
+    """
     numeric = [column for column, levels in enumerate(schema.levels) if levels is None]
     mixture = [numeric[part] for part in find_mixture(rows[:, numeric])] if numeric else []
     return Terms(rows, model, mixture=mixture, additive=additive, standardise=True, schema=schema)
@@ -32,6 +35,7 @@ def tune_polynomial(
     """
     if len(y) == 0:
         return Model(terms, beta=UNTUNED_SIGNAL_TO_NOISE)
+    # Labels that are all the same have only their size to set the scale.
     variance = y.var() if np.ptp(y) else y[0] ** 2
     if variance == 0:
         variance = 1.0

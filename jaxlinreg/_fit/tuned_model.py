@@ -29,7 +29,7 @@ from .._preprocessing.sampling import rank_within_group, stable_sample
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.errors import AssumptionWarning, ConvergenceWarning, NumericalError, PrecisionWarning, collecting, warn
 from .._runtime.float64 import in_float64
-from .._runtime.progress import stage
+from .._runtime.progress import stage as progress_stage
 from .._runtime.pytree import replace
 from ..basis import Basis, Identity
 from ..basis._core import features_of
@@ -174,7 +174,8 @@ class TunedModel:
 def rounding_floor(n_rows: int, dtype: np.dtype, margin: float = NOISE_OVER_ROUNDING) -> float:
     """Return the least ratio of noise variance to prior variance at which rounding is harmless, for n rows.
 
-    It is about `margin` · n · ε, for the machine epsilon ε of `dtype`.
+    It is about `margin` · n · ε, for the machine epsilon ε of `dtype`. The 8 extra rows and the least result are
+    empirical.
     """
     return max(margin * (n_rows + 8) * float(np.finfo(dtype).eps), 1e-10)
 
@@ -219,7 +220,7 @@ def fit_hyperparameters(
     distinct_rows = _distinct_rows(x, labels, known_noise, settings.seed)
     # This holds the data, and a placeholder for the model.
     untuned = TunedModel(Model(Identity()), x, labels if classes else labels[:, 0], known_noise, LabelWarp(), classes)
-    with in_float64(), stage("Tuning"):
+    with in_float64(), progress_stage("Tuning"):
         if isinstance(settings.model, str) and settings.model != "smooth":
             return _tune_polynomial_model(settings, untuned, np.sort(distinct_rows))
         _warn_of_weak_labels(labels)
@@ -278,10 +279,11 @@ def _tune_default_model(settings: ModelSettings, untuned: TunedModel, rows: np.n
     It is tuned at the positions `rows`. If there are none, the hyperparameters stay at their priors' medians.
     """
     n = len(untuned.x)
+    # With no labels, a single 0 stands in, which gives a mean of 0 and a scale of 1.
     labels = untuned.labels.reshape(n, -1) if n else np.zeros((1, 1))
     family = _default_family(settings, untuned, labels)
     coordinates = family.coordinates()
-    warp = LabelWarp(labels.min(), float(np.ptp(labels) or abs(labels.min()) or 1.0))
+    warp = LabelWarp(low=labels.min(), span=float(np.ptp(labels) or abs(labels.min()) or 1.0))
     if len(rows):
         sample = _tuning_sample(settings, untuned.x[rows], labels[rows], untuned.known_noise[rows], warp)
         coordinates, strength = find_map_estimate(family, sample, settings.warp_bounds)
@@ -339,7 +341,9 @@ def _tuning_sample(
     if settings.earlier_means is not None:
         z = np.column_stack([z, features_at(settings.earlier_means, x)])
     n_padded = padded_sample_size(max(len(x), settings.capacity.min_padded_rows), settings.n_tuning_rows)
-    return TuningSample(z, (labels - warp.low) / warp.span, known_noise / warp.span, n_padded)
+    return TuningSample(
+        z, shares=(labels - warp.low) / warp.span, known_noise=known_noise / warp.span, n_padded=n_padded
+    )
 
 
 def features_at(basis: Basis, x: np.ndarray) -> np.ndarray:
@@ -349,6 +353,7 @@ def features_at(basis: Basis, x: np.ndarray) -> np.ndarray:
 
 
 def _features(basis: Basis, x: Array) -> Array:
+    """Return the features in the type of x. This is the program that `features_at` compiles."""
     return features_of(basis, x, x.dtype)
 
 
@@ -359,9 +364,10 @@ def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedMod
     """
     if settings.additive:
         raise ValueError("additive= shapes the default model. In a model of your own, add a term for those columns.")
-    # The model of an earlier belief may have a range. These labels were not checked against it, so it does not hold.
+    # The model of an earlier belief may have a `label_range`. These labels were not checked against it, so it goes.
     model = replace(model, _label_range=None)
     x, labels = untuned.x[rows], untuned.labels[rows]
+    # These are paths, such as "kernel.width". Each basis or kernel declares which of its parameters are tuned.
     trainable = {"alpha", "beta", *Tunable(model).declared_paths("tuned")}
     if settings.earlier_means is not None:
         # The kernel gains a linear term in what the earlier tasks predict, of which only the variance is tuned.
@@ -377,6 +383,7 @@ def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedMod
         # The noise is expected to be a share of the variation that a mean function leaves.
         explained = 0 if model._mean_function is None else np.asarray(predict_mean(model, x.astype(float)))
         variance = float((labels.T - explained).var()) or float(labels.var())
+        # The warnings of `tune` are collected only to silence them.
         with collecting(ConvergenceWarning), collecting(AssumptionWarning), collecting(PrecisionWarning):
             model = tune(
                 model,
@@ -414,7 +421,8 @@ def _to_float64(leaf: Array) -> Array:
 def _tune_polynomial_model(settings: ModelSettings, untuned: TunedModel, rows: np.ndarray) -> TunedModel:
     """Tune the polynomial that the settings name, on these rows."""
     preprocessing = settings.preprocessing
-    if preprocessing.fill_values is not None or untuned.classes:
+    takes_missing = preprocessing.fill_values is not None
+    if takes_missing or untuned.classes:
         raise ValueError(f'The {settings.model} model takes neither gaps nor classes. Use model="smooth".')
     all_inputs = np.concatenate([untuned.x, preprocessing.pool_sample])
     terms = polynomial_terms(preprocessing.schema, all_inputs, str(settings.model), settings.additive)

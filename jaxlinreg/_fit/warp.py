@@ -11,6 +11,8 @@ import numpy as np
 
 # The formula is 0 / 0 at a strength of 0, so this stands in for any strength nearer to 0.
 _LEAST_STRENGTH = 1e-9
+# No bound on the strength is larger than this in size, however closely the labels cluster. It is empirical.
+_GREATEST_STRENGTH = 30
 
 
 def warp_shares(shares: np.ndarray, strength: float) -> tuple[np.ndarray, np.ndarray]:
@@ -43,11 +45,13 @@ class LabelWarp:
         """Return the warped labels."""
         if self.strength == 0:
             return labels
-        return self.low + self.span * warp_shares(np.asarray((labels - self.low) / self.span), self.strength)[0]
+        warped_shares, _ = warp_shares(np.asarray((labels - self.low) / self.span), self.strength)
+        return self.low + self.span * warped_shares
 
     def slope(self, labels: np.ndarray) -> np.ndarray:
         """Return the derivative of `forward` at these labels."""
-        return warp_shares((labels - self.low) / self.span, self.strength)[1]
+        _, slopes = warp_shares((labels - self.low) / self.span, self.strength)
+        return slopes
 
     def inverse(self, warped: np.ndarray) -> np.ndarray:
         """Return the labels that `forward` maps to these values."""
@@ -74,5 +78,5 @@ def widest_warp_bounds(labels: np.ndarray) -> tuple[float, float]:
         return 0.0, 0.0
     quarter = max(len(distinct) // 4, 1)
     quarter_spans = np.array([distinct[-1] - distinct[-1 - quarter], distinct[quarter] - distinct[0]])
-    at_top, at_bottom = np.log1p((distinct[-1] - distinct[0]) / quarter_spans).clip(max=30)
+    at_top, at_bottom = np.log1p((distinct[-1] - distinct[0]) / quarter_spans).clip(max=_GREATEST_STRENGTH)
     return -at_top, at_bottom
