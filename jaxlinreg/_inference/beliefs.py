@@ -65,6 +65,7 @@ class Separate(KeepsPrecision):
 
     @property
     def _models(self) -> tuple[Model, ...]:
+        """Return each output's Model. Every kind of belief has this property, and the others give one Model."""
         return tuple(map(model_of, self.outputs))
 
     def to_weights(self, centers: Table | None = None) -> "Separate":
@@ -99,10 +100,11 @@ class Separate(KeepsPrecision):
         """
         series: Any = y
         is_named_row = hasattr(series, "iloc") and series.ndim == 1 and set(self.names) == set(map(str, series.index))
-        if is_named_row:
+        if is_named_row:  # A pandas Series that the outputs' names index is read as a table of one row.
             y = np.asarray(self._in_output_order(dict(series.items())))[0]
         y = self._in_output_order(aligned_by_index(y, "y", x))
         if shape_of(y)[1:] == (len(self.outputs),) and not is_traced(self):
+            # This raises if float32 would round the labels' variation away.
             refuse_erased_labels(y, np.array([noise_variance_of(model) for model in self._models]))
         labels = as_array(y, "y")
         if labels.ndim not in (1, 2) or labels.shape[-1] != len(self.outputs):
@@ -112,6 +114,7 @@ class Separate(KeepsPrecision):
         return zip(self.outputs, labels.T, strict=True)
 
 
+#: Any prior or posterior.
 Belief = Model | Posterior | Process | Separate
 
 
@@ -124,7 +127,7 @@ def _lead_output(belief: Belief) -> SingleBelief:
 
 def model_of(belief: Belief) -> Model:
     """Return the belief's Model, which is its prior. For a Separate it is the lead output's Model."""
-    return _lead_output(belief)._models[0]
+    return _lead_output(belief)._models[0]  # One output's belief has only one Model.
 
 
 def component_of(belief: Belief) -> Component:
@@ -135,6 +138,7 @@ def component_of(belief: Belief) -> Component:
 def view_of(belief: Belief) -> BeliefView:
     """Return the function-space view if the belief has a kernel, or the weight-space view if it has a basis."""
     single: Any = _lead_output(belief)
+    # A posterior's `ok` is a scalar, unless vmap has stacked several. A Model has none.
     batch_shape = np.shape(getattr(single, "ok", True))
     if batch_shape:
         raise ValueError(

@@ -50,7 +50,7 @@ def classify(belief: Belief, x: Table) -> Classified:
     if classes is None:
         raise ValueError("This belief was fitted to quantities, and has no classes. Fit it with classes=True.")
     means = predict_mean(belief, x)
-    if classes.threshold is not None:  # A row can have several classes.
+    if classes.threshold is not None:  # A row can have several classes, each with a probability of ½ at this mean.
         probabilities = jax.nn.sigmoid((means - classes.threshold) / classes.temperature)
         has_class = probabilities > 0.5 if is_traced(probabilities) else np.asarray(probabilities) > 0.5
         return Classified(has_class, probabilities, classes.array)

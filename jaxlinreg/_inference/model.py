@@ -33,7 +33,8 @@ from .precision import KeepsPrecision, in_belief_precision
 
 T = TypeVar("T")
 
-# When a kernel becomes a basis, a known mean becomes a weight whose prior precision is this multiple of β.
+# When a kernel becomes a basis, a known mean becomes a weight whose prior precision is this multiple of β. So it
+# would take about this many labels to move it.
 _KNOWN_MEAN_PRECISION = 1e12
 
 
@@ -59,6 +60,7 @@ class Model(KeepsPrecision):
             every parameter of that name. A path, such as "kernel.kernels.0", holds all that lies under it.
     """
 
+    # An instance lacks one of these two attributes altogether.
     basis: Basis = optional()
     kernel: Kernel = optional()
     alpha: Array
@@ -116,6 +118,7 @@ class Model(KeepsPrecision):
     if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any attribute.
 
         def __getattr__(self, name: str) -> object:
+            """Raise for an attribute that the model lacks, with advice if that is the basis."""
             if name == "basis" and self.has_kernel:
                 raise AttributeError("This model has a kernel, and no basis. Call to_weights() on its belief first.")
             raise AttributeError(f"'Model' object has no attribute {name!r}")
@@ -159,6 +162,7 @@ class Model(KeepsPrecision):
 
     @property
     def _models(self) -> tuple["Model", ...]:
+        """Return this model alone. Every kind of belief lists its Models by this property."""
         return (self,)
 
     def _clip_to_range(self, mean: Array) -> Array:
@@ -177,7 +181,7 @@ class Model(KeepsPrecision):
         if not self.has_kernel:
             return self
         if centers is None:
-            return as_basis_model(self, None, working_dtype(self.alpha))
+            return as_basis_model(self, centers=None, dtype=working_dtype(self.alpha))
         model = for_table(self, centers)
         return prior_over_weights(model, read_inputs(model.kernel, centers, "centers"))
 
@@ -205,13 +209,16 @@ def for_table(belief: T, table: Table | Schema) -> T:
 
 
 def with_parts_wrapped(model: Model, **wrapped: Component) -> Model:
-    """Replace the kernel, the basis or the mean function by a component that holds it, and update `fixed`."""
+    """Replace the kernel, the basis or the mean function by a component that holds it, and update `fixed`.
+
+    The keywords are `kernel`, `basis` or `prior_mean`. A fixed path gains the steps from the wrapper to the old part.
+    """
     if not model.fixed:
         return replace(model, **wrapped)
     fixed = model._fixed_paths
     for field, outer in wrapped.items():
         inner = getattr(model, field)
-        nodes = jax.tree.leaves_with_path(outer, lambda node, inner=inner: node is inner)  # type: ignore[misc]
+        nodes = jax.tree.leaves_with_path(outer, is_leaf=lambda node, inner=inner: node is inner)  # type: ignore[misc]
         steps = next(path_text(path) for path, node in nodes if node is inner)
         fixed = {re.sub(rf"^{field}\.", f"{field}.{steps}.", path) for path in fixed}
     return replace(model, **wrapped, fixed=tuple(sorted(fixed)))
@@ -232,7 +239,8 @@ def prior_over_weights(model: Model, centers: Array) -> Model:
 
 
 def _prior_over_weights(model: Model, centers: Array) -> Model:
-    return as_basis_model(model, with_synthetic_centers(centers, jnp.ones(len(centers), bool)), working_dtype(centers))
+    is_used = jnp.ones(len(centers), bool)
+    return as_basis_model(model, with_synthetic_centers(centers, is_used), working_dtype(centers))
 
 
 def as_basis_model(model: Model, centers: Array | None, dtype: np.dtype) -> Model:
@@ -273,6 +281,7 @@ def as_basis_model(model: Model, centers: Array | None, dtype: np.dtype) -> Mode
     else:
         fields.update(basis=Concat(*bases), alpha=jnp.stack(alphas))
     if model.prior_mean is not None and centers is not None:
+        # The mean's feature is the first, and the other weights have a prior mean of 0.
         n_features = count_features(fields["basis"], centers, dtype)
         weight = model._constant_mean if mean_function is None else 1
         fields["prior_mean"] = jnp.zeros(n_features, dtype).at[0].set(weight)

@@ -5,6 +5,7 @@ so on. A program takes the belief's *view* (see `view.py`). It cannot raise, so 
 its results to NaN after a fault. Small inputs are padded to one of a few row counts, so that calls share a program.
 
 In shapes, n counts the rows of x (but the draws in `sample`), d the inputs, m the weights and t the outputs.
+`axes` names the axes of the device mesh that split the rows, and is () where every device has them all.
 """
 
 from collections.abc import Callable
@@ -37,9 +38,11 @@ from .weights.weight_space import WeightSpace, draw_weights
 
 T = TypeVar("T")
 
+# In float32, a joint covariance of this many rows takes 1 GiB.
 _MAX_JOINT_ROWS = 16_384
 # A joint covariance grows with the square of its rows, so inputs with more rows than this are not padded.
 _MAX_PADDED_JOINT_ROWS = 256
+# In float32, this many entries take 4 GiB.
 _MAX_COVARIANCE_ENTRIES = 2**30
 
 
@@ -88,7 +91,7 @@ def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | L
     """Validate and convert the inputs, and run `_predict` or `_predict_mean` on them for each output."""
     if isinstance(belief, Separate):
         return stack_outputs([_run_prediction(program, output, x) for output in belief.outputs])
-    belief = for_table(belief, x)
+    belief = for_table(belief, x)  # A prior's kernel may name its columns, which are looked up here.
     view: BeliefView | LeastSquaresView
     component: Component
     if isinstance(belief, LeastSquaresFit):
@@ -101,7 +104,8 @@ def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | L
 
 
 class _EstimatesWork(Protocol):
-    def work(self, x: Array) -> float: ...
+    def work(self, x: Array) -> float:
+        """Estimate the operations in one pass over x, which sets how hard the compiler optimises."""
 
 
 def run_on_rows(program: Callable[..., tuple[T, Status]], view: _EstimatesWork, component: Component, x: Table) -> T:
@@ -110,6 +114,7 @@ def run_on_rows(program: Callable[..., tuple[T, Status]], view: _EstimatesWork, 
     def predict_at(inputs: Array, first_row: int = 0) -> T:
         # `first_row` is the position of these inputs in x, so that an error names the right row.
         rows = padded(inputs) if len(inputs) > 1 and worth_padding(inputs, view) else inputs
+        # A single pass compiles quickly, so PASS_WEIGHT has it optimised at less work than other programs.
         result, status = run_program(program, (view,), (rows,), per_row=True, work=PASS_WEIGHT * view.work(rows))
         status.report(first_row=first_row)
         return first_rows(result, len(inputs))
@@ -135,6 +140,7 @@ def _clipped(mean: Array, view: BeliefView | LeastSquaresView) -> Array:
 
 
 def _predict(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Prediction, Status]:
+    """Predict a chunk of rows at a time. Flag the first row that is invalid, or at which a kernel is indefinite."""
     predictor = view.predictor(x).for_rows(len(x))
     mean, variance = map_rows(predictor.moments, x, row_size=predictor.row_size, min_rows=predictor.least_chunk_rows)
     status = flag_non_finite_rows(predictor.status, variance, axes)
@@ -143,6 +149,7 @@ def _predict(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Prediction, Sta
 
 
 def _predict_mean(view: BeliefView, x: Array, *, axes: Axes) -> tuple[Array, Status]:
+    """Predict the means a chunk of rows at a time, and flag the first row that is invalid."""
     predictor = view.predictor(x)
     mean = map_rows(predictor.means, x, row_size=predictor.row_size)
     status = flag_non_finite_rows(predictor.status, mean, axes)
@@ -178,10 +185,10 @@ def predict_joint(belief: Belief, x: Table, *, output: int | str | None = None) 
 def _predict_joint(view: BeliefView, x: Array) -> tuple[tuple[Array, Array], Status]:
     """Return the mean and a covariance that is exactly symmetric, with the variances of `predict` on its diagonal."""
     predictor = view.predictor(x)
-    # Only the entries off the diagonal are used, since `moments` gives the variances with any nugget included.
+    # Only the entries off the diagonal are used, since `moments` also counts variance that no two rows share.
     matrix, _ = predictor.covariance(x)
     mean, variance = predictor.moments(x)
-    status = flag_non_finite_rows(predictor.status, variance, ()).flag((variance < 0).any(), Fault.INDEFINITE)
+    status = flag_non_finite_rows(predictor.status, variance, axes=()).flag((variance < 0).any(), Fault.INDEFINITE)
     covariance = jnp.where(jnp.eye(len(x), dtype=bool), variance, (matrix + matrix.T) / 2)
     return status.poison((mean, covariance)), status
 
@@ -190,7 +197,8 @@ def _predict_joint(view: BeliefView, x: Array) -> tuple[tuple[Array, Array], Sta
 def predict_covariance(belief: Belief, a: Table, b: Table, *, output: int | str | None = None) -> Array:
     """Return the covariance between the latent values at the rows a and those at the rows b, (len(a), len(b)).
 
-    The longer of the two is read in chunks. White variance, such as that of `kernels.Gaps`, is left out.
+    The longer of the two is read in chunks. Variance that is independent between rows (white), such as that of
+    `kernels.Gaps`, is left out.
 
     Args:
         belief: a Model (the prior), a Posterior, a Process or a Separate.
@@ -228,9 +236,9 @@ def _predict_covariance(view: BeliefView, a: Array, b: Array) -> tuple[Array, tu
     predictor = view.predictor(a)
     row_size = max(predictor.row_size, len(b))
     covariance = map_rows(predictor.covariance_with(b), a, row_size=row_size)
-    of_b = flag_non_finite_rows(predictor.status, predictor.means(b), ())
+    of_b = flag_non_finite_rows(predictor.status, predictor.means(b), axes=())
     # An invalid row of b spoils every row of the result, so a is blamed only if b is sound.
-    of_a = flag_non_finite_rows(predictor.status, jnp.where(of_b.ok, covariance.sum(1), 0), ())
+    of_a = flag_non_finite_rows(predictor.status, jnp.where(of_b.ok, covariance.sum(1), 0), axes=())
     return of_a.then(of_b).poison(covariance), (of_a, of_b)
 
 
@@ -250,7 +258,7 @@ def sample(key: Array, belief: Belief, n: int, *, n_inputs: int | None = None) -
     view = weight_space_of(belief, "sample")
     if isinstance(belief, Separate):
         return _sample_each_output(key, belief, n, n_inputs)
-    if view.mean is not None:
+    if view.mean is not None:  # It is a posterior.
         n_weights, dtype = len(view.mean), view.dtype()
     else:
         view, n_weights, dtype = _infer_prior_size(view, n_inputs)
@@ -280,7 +288,7 @@ def _infer_prior_size(view: WeightSpace, n_inputs: int | None) -> tuple[WeightSp
     model = view.model
     prior_mean = model._constant_mean if model.prior is None else model.prior.mean
     dtype = working_dtype(model.alpha if prior_mean is None else prior_mean)
-    n_inputs = model.basis.n_inputs if n_inputs is None else as_count(n_inputs, "n_inputs", 1)
+    n_inputs = model.basis.n_inputs if n_inputs is None else as_count(n_inputs, "n_inputs", minimum=1)
     if n_inputs is not None:
         row = jax.ShapeDtypeStruct((1, n_inputs), dtype)
         n_weights = count_features(model.basis, row, dtype)
@@ -299,4 +307,5 @@ def _alpha_counts_the_weights(model: Model) -> bool:
     """
     if model.alpha.ndim == 0:
         return False
-    return len(model.alpha) != len(model.basis.prior_groups()) or model.alpha.shape == (1,)
+    n_parts = len(model.basis.prior_groups())
+    return len(model.alpha) != n_parts or model.alpha.shape == (1,)

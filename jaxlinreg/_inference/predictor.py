@@ -14,6 +14,7 @@ from .._linalg.algebra import dot
 from .._runtime.pytree import pytree, static
 from .._runtime.status import Status
 
+# In float32, this many weights take 4 GiB.
 _MAX_DRAWN_NUMBERS = 2**30
 
 
@@ -116,6 +117,7 @@ class Draws:
     set_size: int = static()
 
     def __len__(self) -> int:
+        """Return the number of draws, without the spare ones."""
         return len(self.levels)
 
     @property
@@ -128,8 +130,8 @@ class Draws:
         if self.set_size == len(self):
             return dot(self.features(x, jnp.int32(0)), self.weights.T)
         sets = self.weights.reshape(-1, self.set_size, self.weights.shape[1])
-        numbers = jnp.arange(len(sets), dtype=jnp.int32)
-        by_set = lax.map(lambda number: dot(self.features(x, number), sets[number].T), numbers)
+        set_numbers = jnp.arange(len(sets), dtype=jnp.int32)
+        by_set = lax.map(lambda number: dot(self.features(x, number), sets[number].T), set_numbers)
         return jnp.moveaxis(by_set, 0, 1).reshape(len(x), len(self.weights))[:, : len(self)]
 
 

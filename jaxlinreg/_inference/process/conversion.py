@@ -39,6 +39,7 @@ def posterior_over_weights(
     n_slots = len(observed.x)
     n_added = 0 if added_mean is None else len(added_mean.x)
     arguments = (model, observed, added_mean, ok, more_centers)
+    # This estimates the operations from the number of kernel values, and sets how hard the compiler optimises.
     work = kernel_work(n_slots * (n_slots + n_added))
     basis_model, data = run_program(_as_linear_regression, arguments, (), dtype=dtype, work=work)
     posterior, status = WeightSpace.of(basis_model).conditioned(data)
@@ -63,7 +64,8 @@ def _as_linear_regression(
 
     # A residual is label − prior mean − added mean. And sqrt_precision² is row weight · scale / noise
     # variance, where scale = 1/α. Solving these two equations gives back the labels and the row weights.
-    labels = predictor.level + (residuals.T + predictor.mean_function_at(x)).T
+    constant_mean = predictor.level
+    labels = constant_mean + (residuals.T + predictor.mean_function_at(x)).T
     if added_mean is not None:
         labels += evaluate_expansion(kernel, kernel.embed(x), embed_expansion(kernel, added_mean))
     row_weights = jnp.square(sqrt_precision) * predictor.noise / predictor.kernel.scale
@@ -75,4 +77,4 @@ def _as_linear_regression(
         centers = jnp.concatenate([x, model.kernel.cast_inputs(more_centers, sqrt_precision.dtype)])
         is_used = jnp.pad(is_used, (0, len(more_centers)), constant_values=True)
     basis_model = as_basis_model(model, with_synthetic_centers(centers, is_used), sqrt_precision.dtype)
-    return basis_model, LabelledRows(x, status.poison(labels), row_weights)
+    return basis_model, LabelledRows(x, status.poison(labels), weight=row_weights)

@@ -5,7 +5,8 @@ A process keeps its labelled rows in buffers of a fixed length, whose places are
 the next free slots, and adds their columns to the Cholesky factor. A program returns a `Status` in place of raising.
 
 An `Observations` holds *residuals*, which are labels less the prior's mean and any added mean. An *error* is a label
-less a prediction of it. `work` is a rough count of operations for `run_program`, and 0 compiles fastest.
+less a prediction of it. `work` is a rough count of operations for `run_program`, and 0 compiles fastest. A *dual*
+weight is a labelled row's coefficient in the mean, and a row's `sqrt_precision` is √(1 / (α · its noise variance)).
 """
 
 from typing import NamedTuple, Self, cast
@@ -62,10 +63,12 @@ class FunctionSpace(KeepsPrecision):
 
     @property
     def _models(self) -> tuple[Model, ...]:
+        """Return the one Model, from which `KeepsPrecision` learns whether the view needs float64."""
         return (self.model,)
 
     @property
     def belief(self) -> Model | Process:
+        """Return the Model, or the Process with its model put back."""
         return self.model if self.process is None else replace(self.process, model=self.model)
 
     @property
@@ -85,13 +88,16 @@ class FunctionSpace(KeepsPrecision):
 
     @property
     def n_outputs(self) -> int:
+        """Return the number of columns of labels, which is 1 for a Model."""
         return 1 if self.process is None or self.process._dual.ndim == 1 else self.process._dual.shape[1]
 
     @property
     def has_output_axis(self) -> bool:
+        """Say whether the labels were (n, t), even with t = 1."""
         return self.process is not None and self.process._dual.ndim > 1
 
     def output(self, position: int) -> Self:
+        """Return the view of one column of the labels. It shares the Cholesky factor."""
         process = self.process
         if process is None or process._dual.ndim == 1:
             return self
@@ -103,20 +109,24 @@ class FunctionSpace(KeepsPrecision):
         return replace(self, process=process)
 
     def dtype(self, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
+        """Return the dtype to compute in: float64 if the model needs it, or else that of the labels and the arrays."""
         if self.model._needs_float64:
             return np.dtype(float)
         return working_dtype(None if self.process is None else self.process._dual, *arrays)
 
     def work(self, x: Array, passes: float = 1, picks: int = 0) -> float:
+        """Estimate the operations in comparing x, `passes` times, with the slots, any added mean and `picks` rows."""
         n_columns = self.n_slots + picks + (0 if self.added_mean is None else len(self.added_mean.x))
         if n_columns == 0:  # A model with no rows yet compares these rows with each other.
             n_columns = len(x)
         return kernel_work(passes * len(x) * n_columns)
 
     def check_label_count(self, count: int) -> None:
+        """Raise if this many labelled rows are too many to factor."""
         check_row_count(count)
 
     def n_parts(self, n_rows: int, most_rows: int) -> int:
+        """Return how many parts of at most `most_rows` rows are needed to hold `n_rows`."""
         return -(-n_rows // most_rows)  # This rounds up.
 
     def predictor(self, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype | None = None) -> KernelPredictor:
@@ -155,8 +165,9 @@ class FunctionSpace(KeepsPrecision):
         )
 
     def draws(self, key: Array, n_draws: int, x: Array, dtype: np.dtype) -> tuple[Draws, Status]:
+        """Draw functions of inputs like x, by pathwise conditioning. The values of x play no part."""
         predictor = self.predictor(x, dtype)
-        return self.draws_given(key, n_draws, predictor, predictor.kernel, x[:0]), predictor.status
+        return self.draws_given(key, n_draws, predictor, predictor.kernel, later_rows=x[:0]), predictor.status
 
     def draws_given(
         self, key: Array, n_draws: int, predictor: KernelPredictor, kernel: PosteriorKernel, later_rows: Array
@@ -167,14 +178,14 @@ class FunctionSpace(KeepsPrecision):
         """
         later_rows = self.model.kernel.cast_inputs(later_rows, kernel.prior.dtype)
         if self.process is None:
-            # A prior's draws must not depend on any rows, so their phases are measured from zero.
+            # A prior's draws must not depend on any rows, so their random features' phases are measured from zero.
             origin = jnp.zeros((1, *later_rows.shape[1:]), later_rows.dtype)
             return draw_paths(key, n_draws, predictor, kernel, later_rows, origin)
         labelled = self.process._observed
         x = resized(labelled.x.astype(jnp.result_type(labelled.x, later_rows)), len(kernel))
         if len(later_rows):
             x = write_rows(x, later_rows.astype(x.dtype), count_used(labelled.sqrt_precision))
-        return draw_paths(key, n_draws, predictor, kernel, x, labelled.x[:1])
+        return draw_paths(key, n_draws, predictor, kernel, x, origin=labelled.x[:1])
 
     def observations(self, data: LabelledRows) -> tuple[Observations, KernelPredictor]:
         """Return labelled rows as a process holds them, and a predictor whose status flags any invalid row.
@@ -187,11 +198,11 @@ class FunctionSpace(KeepsPrecision):
         predictor = self.predictor(data.x, dtype)
         prior = predictor.kernel.prior
         # Only the labels and the rows' weights are wanted, so the identity serves as the feature map.
-        _, y, weight = load_chunk(lambda x: x, data, None, dtype)
+        _, y, weight = load_chunk(lambda x: x, data, fresh=None, dtype=dtype)
         is_used = weight != 0
         x = replace_unsound_rows(self.model.kernel.cast_inputs(data.x, dtype), is_used)
         rows, nan_if_bad = predictor.embed(x)
-        residuals = y - predictor.level
+        residuals = y - predictor.level  # The level is the constant prior mean, or 0.
         if predictor.mean_function is not None:
             residuals -= jnp.where(is_used, predictor.mean_function_at(x), 0)[:, None]
         if predictor.added_mean is not None:
@@ -218,11 +229,12 @@ class FunctionSpace(KeepsPrecision):
         rows, _ = predictor.embed(x)
         errors = (residuals.T - dot(kernel.products(rows), predictor.dual).T).T
         value, status = kernel.log_density(rows, sqrt_precision, errors.reshape(len(x), data.n_outputs))
-        count, log_scales = count_observations(data, sqrt_precision.dtype, ())
-        value -= data.n_outputs * (count * jnp.log(2 * jnp.pi * predictor.noise) + log_scales) / 2
+        total_weight, log_noise_scales = count_observations(data, sqrt_precision.dtype, axes=())
+        value -= data.n_outputs * (total_weight * jnp.log(2 * jnp.pi * predictor.noise) + log_noise_scales) / 2
         return value, predictor.status.then(status).flag(~jnp.isfinite(value), Fault.OVERFLOW)
 
     def conditioned(self, data: LabelledRows, capacity: int | None = None) -> tuple[Process, Status]:
+        """Condition on these rows. The slots grow to fit them, unless a capacity is given now or was given earlier."""
         if capacity is None and self.process is not None and self.process._slots.is_fixed:
             capacity = self.n_slots
         if capacity is None:
@@ -265,7 +277,9 @@ class FunctionSpace(KeepsPrecision):
         check_row_count(len(observed.x))
         if len(observed.x) == 0:  # A process needs a slot, so it gets one row of padding.
             observed = jax.tree.map(lambda rows: np.zeros((1, *rows.shape[1:]), rows.dtype), observed)
-        new = Observations(padded(observed.x), padded(observed.residuals, 0), padded(observed.sqrt_precision, 0))
+        new = Observations(
+            padded(observed.x), padded(observed.residuals, filler=0), padded(observed.sqrt_precision, filler=0)
+        )
         status = run_program(_status_of_saved, (ok, new.sqrt_precision), (), work=0)
         slots = Slots(padded_size(len(observed.x))) if capacity is None else Slots(capacity, is_fixed=True)
         check_row_count(slots.count)
@@ -313,6 +327,7 @@ class FunctionSpace(KeepsPrecision):
         return self.with_rows(new, count_used(kernel.sqrt_precision), slots)
 
     def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
+        """Predict each of these rows from the belief and all the others, by conditioning on them all once."""
         process, status = self._grown(data)
         status.report(warn_of_rounding=False)
         left_out, later_status = FunctionSpace.of(process)._compute_left_out_errors(self.n_rows, len(data.x))
@@ -353,7 +368,7 @@ class _LeftOutErrors(NamedTuple):
 def _one_padded_row(like: LabelledRows) -> LabelledRows:
     """Return one row of weight 0, with the shapes and types of these rows."""
     x, y = (as_leaf(np.zeros((1, *array.shape[1:])), array.dtype) for array in (like.x, like.y))
-    return LabelledRows(x, y, as_leaf([0], np.uint8))
+    return LabelledRows(x, y, weight=as_leaf([0], np.uint8))
 
 
 def _resize_observations(observed: Observations, size: int) -> Observations:
@@ -371,6 +386,7 @@ def _status_of_saved(ok: Array, like: Array) -> Status:
 
 
 def _observations(view: FunctionSpace, data: LabelledRows, *, axes: Axes) -> tuple[Observations, Status]:
+    """Gather the rows that the mesh `axes` split among devices, and return them as a process holds them."""
     observed, predictor = view.observations(all_gather(data, axes))
     return observed, predictor.status
 
@@ -398,10 +414,11 @@ def _left_out_errors(view: FunctionSpace, start: Array, *, size: int) -> tuple[_
     kernel = predictor.kernel
     # The padded range may run past the end, so the corner of the factor that is inverted may have to start earlier.
     corner_start = jnp.minimum(start, len(kernel) - size)
-    slots = jnp.minimum(start + jnp.arange(size), len(kernel) - 1)
-    noise_shares = kernel.noise_shares(corner_start, size)[slots - corner_start]
-    noise = kernel.scale / jnp.square(kernel.sqrt_precision[slots])
-    errors = (predictor.dual[slots].T * (noise / kernel.scale / noise_shares)).T
+    positions = jnp.minimum(start + jnp.arange(size), len(kernel) - 1)
+    # A noise share is a label's noise variance divided by the variance of its leave-one-out error.
+    noise_shares = kernel.noise_shares(corner_start, size)[positions - corner_start]
+    noise = kernel.scale / jnp.square(kernel.sqrt_precision[positions])
+    errors = (predictor.dual[positions].T * (noise / kernel.scale / noise_shares)).T
     return _LeftOutErrors(errors, noise / noise_shares, noise), predictor.status
 
 

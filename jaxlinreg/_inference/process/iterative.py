@@ -5,8 +5,9 @@ gradients, which never hold the kernel's matrix. They solve
 
     (I + W½KW½) · solution = (remaining labels − mean given the factored rows) / noise standard deviation,
 
-where K is the kernel's matrix at the remaining rows given the factored ones, and W½ holds their `sqrt_precision`. So
-every step's error is on the scale of what the factored rows leave unknown, however small the noise is.
+where K is the kernel's matrix at the remaining rows given the factored ones, and W½ holds their `sqrt_precision`,
+√(β/α) for a row of the usual noise. So every step's error is on the scale of what the factored rows leave unknown,
+however small the noise is.
 
 Two such problems are solved side by side, as columns: one with all the remaining rows, and one that holds out the last
 few. The errors at the held-out rows say how accurate the mean needs to be.
@@ -39,6 +40,7 @@ from .preconditioner import BLOCK_ROWS, BlockPreconditioner
 
 T = TypeVar("T")
 
+# These are the most rows that are factored, and the most steps of conjugate gradients. Both are empirical.
 _FACTORED_ROWS = 4096
 _MOST_STEPS = 200
 # The steps stop when the root-mean-square residual is at most this share of a held-out label's typical error.
@@ -92,7 +94,7 @@ class _RemainingSystem:
 
     Attributes:
         kernel: the covariance given the factored rows.
-        rows: the remaining rows, embedded.
+        rows: the remaining rows, embedded: preprocessed one by one, ready for the kernel to compare them.
         sqrt_precision: the diagonal of W½.
         unshared_variance: the part of each row's prior variance that is independent between rows (a nugget).
     """
@@ -200,9 +202,9 @@ def _conjugate_gradient_step(
     preconditioned = preconditioner.solve(residual, is_used)
     residual_product = inner(residual, preconditioned)
     direction = preconditioned + _ratio_or_zero(residual_product, state.residual_product) * state.direction
-    image = system.times(direction)
-    step_length = _ratio_or_zero(residual_product, inner(direction, image))
-    latest = _SolutionGuess(solution + step_length * direction, residual - step_length * image)
+    matrix_times_direction = system.times(direction)
+    step_length = _ratio_or_zero(residual_product, inner(direction, matrix_times_direction))
+    latest = _SolutionGuess(solution + step_length * direction, residual - step_length * matrix_times_direction)
 
     change = latest.residual - state.smoothed.residual
     share = -_ratio_or_zero(inner(state.smoothed.residual, change), inner(change, change))
@@ -228,12 +230,14 @@ def _solve(system: _RemainingSystem, right_side: np.ndarray, is_used: np.ndarray
     """Run the steps in a Python loop. Return the solution and its `_relative_error`, which is NaN after a breakdown."""
     zeros = as_leaf(np.zeros_like(right_side))
     start = _SolutionGuess(zeros, as_leaf(right_side))
-    state = jax.device_put(_ConjugateGradientState(start, start, zeros, zeros[0]))
+    state = jax.device_put(
+        _ConjugateGradientState(latest=start, smoothed=start, direction=zeros, residual_product=zeros[0])
+    )
     with stage("Solving"):
         preconditioner = BlockPreconditioner.of(system.kernel, system.rows, system.sqrt_precision)
         for _ in range(_MOST_STEPS):
             state = run_program(_conjugate_gradient_step, (system, preconditioner, is_used, state), ())
-            tick()
+            tick()  # This counts a step on the progress line.
             relative_error = _relative_error(np.asarray(state.smoothed.residual), is_used)
             if relative_error <= _TOLERANCE or np.isnan(relative_error):
                 break

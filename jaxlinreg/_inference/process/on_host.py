@@ -60,7 +60,8 @@ def _kernel_tiles(kernel: Kernel, a: np.ndarray, b: np.ndarray, n_slots: int) ->
     `n_slots` is the number of slots of the process that the tiles are for. Tiles have `TILE` rows, unless `n_slots` is
     the smallest padded size. They then have `n_slots` rows, and are compiled with no optimisation, which is quicker.
     """
-    size = n_slots if n_slots == padded_size(1) else TILE
+    smallest_padded_size = padded_size(1)
+    size = n_slots if n_slots == smallest_padded_size else TILE
     work = MODERATE_WORK if size == TILE else 0
 
     def padded_pieces(x: np.ndarray) -> list[tuple[slice, Array]]:
@@ -126,7 +127,8 @@ class HostFactor:
         These are eq. 5.12 of Rasmussen and Williams (2006). For the last rows, only a corner of the factor is needed.
         """
         corner = self.factor[-count:, -count:]
-        inverse = scipy.linalg.get_lapack_funcs("trtri", dtype=corner.dtype)(corner.T, lower=True)[0]
+        invert_triangle = scipy.linalg.get_lapack_funcs("trtri", dtype=corner.dtype)
+        inverse, _ = invert_triangle(corner.T, lower=True)
         precisions = np.square(inverse).sum(0, dtype=float) * np.square(self.sqrt_precision[-count:], dtype=float)
         return (self.dual[-count:].T / precisions).T, 1 / (float(self.model.alpha) * precisions)
 
@@ -139,11 +141,14 @@ class HostFactor:
         """
         n_padded = max(padded_size(len(self.dual)), room)
         n_slots = min(n_padded, n_covariance) if n_covariance else n_padded
+        # Where `room` sets the size, many slots may be unused, and a tiled process skips their tiles.
         slots = Slots(n_slots, is_tiled=n_padded == room and n_slots % TILE == 0)
         process = self._in_slots(slots)
         if n_slots == n_padded:
             return process
-        mean = Expansion(as_leaf(pad_or_cut(self.x, n_padded)), as_leaf(pad_or_cut(self.dual, n_padded, "constant")))
+        mean = Expansion(
+            as_leaf(pad_or_cut(self.x, n_padded)), as_leaf(pad_or_cut(self.dual, n_padded, mode="constant"))
+        )
         return with_added_mean(process, mean)
 
     def _in_slots(self, slots: Slots) -> Process:
@@ -153,10 +158,18 @@ class HostFactor:
         factor[:n_used, :n_used] = self.factor[:n_used, :n_used]
         x = pad_or_cut(self.x, slots.count)
         residuals, sqrt_precision, dual = (
-            pad_or_cut(rows, slots.count, "constant") for rows in (self.residuals, self.sqrt_precision, self.dual)
+            pad_or_cut(rows, slots.count, mode="constant") for rows in (self.residuals, self.sqrt_precision, self.dual)
         )
         observed = Observations(as_leaf(x), as_leaf(residuals), as_leaf(sqrt_precision))
-        process = Process(self.model, as_leaf(True), observed, as_leaf(factor), as_leaf(dual), None, slots)
+        process = Process(
+            self.model,
+            ok=as_leaf(True),
+            _observed=observed,
+            _factor=as_leaf(factor),
+            _dual=as_leaf(dual),
+            _added_mean=None,
+            _slots=slots,
+        )
         # The model stays the same object, and only the other fields are moved.
         return replace(jax.device_put(replace(process, model=None)), model=self.model)
 
@@ -178,13 +191,13 @@ def _factor_in_place(upper_triangle: np.ndarray) -> np.ndarray:
     diagonal = upper_triangle.diagonal().copy()
     is_finite = np.isfinite(diagonal)
     if not is_finite.all():
-        Status.clean(dtype).flag(True, Fault.DATA_ROW, is_finite.argmin()).report()
+        Status.clean(dtype).flag(failed=True, fault=Fault.DATA_ROW, detail=is_finite.argmin()).report()
     # Transposed, the upper triangle is the lower one in LAPACK's order, so nothing is copied.
     potrf = scipy.linalg.get_lapack_funcs("potrf", dtype=dtype)
     lower, failure = potrf(upper_triangle.T, lower=True, clean=False, overwrite_a=True)
     # A pivot's square is 1 + a row's conditional variance / its noise variance, so it is at least 1 for a valid kernel.
     if failure or not (np.square(lower.diagonal()) >= 1 - rounding_allowance(diagonal)).all():
-        Status.clean(dtype).flag(True, Fault.INDEFINITE).report()
+        Status.clean(dtype).flag(failed=True, fault=Fault.INDEFINITE).report()
     return lower
 
 
@@ -212,10 +225,12 @@ def prior_means_on_host(model: Model, x: np.ndarray) -> np.ndarray:
 
 
 def _evaluate_mean_function(function: Basis, x: Array) -> Array:
+    """Return the values at x, (n,), of a prior's mean function, which is held as a basis of one feature."""
     return evaluate_mean_function(prepare_basis(function, x.dtype), x, x.dtype)
 
 
 def _sqrt_precision(model: Model, noise_scale: np.ndarray) -> np.ndarray:
+    """Return the diagonal of W½ for rows whose noise variances are noise_scale / β."""
     return np.sqrt(float(model.beta) / float(model.alpha) / noise_scale).astype(model.beta.dtype)
 
 

@@ -20,8 +20,8 @@ class Slots:
     Attributes:
         count: the number of slots.
         has_room: whether many slots may be unused, so that triangular solves should use only the leading ones.
-        is_tiled: whether the slots, and the centres of any added mean, are processed in blocks of `TILE` rows, and
-            the unused blocks skipped. Their numbers must then be multiples of `TILE`.
+        is_tiled: whether the slots, and the centres of any added mean, are processed in blocks of a fixed size (`TILE`
+            in `_linalg/tiles.py`), and the unused blocks skipped. Both must then fill whole blocks.
         is_fixed: whether `count` is the `capacity` that a caller gave to `condition`, which more rows do not change.
     """
 

@@ -10,7 +10,7 @@ features, which are exact for the kernel's terms that have a finite basis, and r
 are drawn anew for each distinct row, and at a labelled row it counts as noise.
 
 Rows are *embedded* (preprocessed one by one) before a kernel compares them. A *slot* is a place for one labelled row,
-whose `sqrt_precision` is √(kernel.scale / its noise variance), or 0 if the slot is unused.
+whose `sqrt_precision` is √(kernel.scale / its noise variance), or 0 if the slot is unused. That `scale` is 1/α.
 """
 
 import jax
@@ -39,7 +39,7 @@ from .kernel_predictor import KernelPredictor
 from .posterior_kernel import PosteriorKernel
 
 # A set of at most this many draws shares this many complex random features. Each set has features of its own, so that
-# their error averages out as the draws' own sampling error does.
+# their error averages out as the draws' own sampling error does. Both numbers are empirical.
 _MOST_DRAWS_IN_A_SET = 256
 _RANDOM_FEATURES = 1024
 
@@ -77,6 +77,7 @@ class _PriorFeatures:
         return FeatureRequest(jax.random.fold_in(self.key, set_number), _RANDOM_FEATURES, self.kernel.dtype)
 
     def __call__(self, x: Array, set_number: Array) -> Array:
+        """Return the exact features of the terms that have a finite basis, and then random features of the rest."""
         dtype = self.kernel.dtype
         terms, rest = split_off_features(self.kernel.kernel)
         parts = [jnp.sqrt(jnp.asarray(variance, dtype)) * features_of(basis, x, dtype) for basis, variance in terms]
@@ -113,14 +114,15 @@ class _PathFeatures:
     white_key: Array
 
     def __call__(self, x: Array, set_number: Array) -> Array:
-        x = x.reshape(len(x), *self.prior.origin.shape[1:])  # Selection holds rows flat.
+        """Return one set's features at x. The mean lacks its constant part, and is NaN at an invalid row."""
+        x = x.reshape(len(x), *self.prior.origin.shape[1:])  # `select` passes each row flattened.
         rows, nan_if_bad = self.predictor.embed(x)
         mean = self.predictor.means_less_level(x, rows) + nan_if_bad
         parts = [mean[:, None], self.prior(x, set_number), self.kernel.products(rows)]
         white = _white_variances(self.kernel.prior, rows)
         if white is not None:
             request = replace(self.prior, key=self.white_key).request(set_number)
-            signs = jnp.sign(normals_by_value(request, x))
+            signs = jnp.sign(normals_by_value(request, x))  # Equal rows get equal signs.
             parts.append(safe_sqrt(white / _RANDOM_FEATURES)[:, None] * signs)
         return jnp.concatenate(parts, axis=1)
 
@@ -136,7 +138,8 @@ def draw_paths(
     dtype = kernel.prior.dtype
     for_features, for_white, for_weights = jax.random.split(key, 3)
     features = _PathFeatures(predictor, kernel, _PriorFeatures(kernel.prior, for_features, origin), for_white)
-    n_prior, n_features = (jax.eval_shape(fn, origin, 0).shape[1] for fn in (features.prior, features))
+    any_set = 0  # Every set has the same number of features.
+    n_prior, n_features = (jax.eval_shape(fn, origin, any_set).shape[1] for fn in (features.prior, features))
     check_draw_count(n_draws, n_features)
     n_sets = -(-n_draws // _MOST_DRAWS_IN_A_SET)
     set_size = -(-n_draws // n_sets)
@@ -145,6 +148,7 @@ def draw_paths(
         # Drawn in float32, the normals give the same functions in either type.
         normals = jax.random.normal(jax.random.fold_in(for_weights, set_number), (set_size, n_features), jnp.float32)
         weights = jnp.sqrt(kernel.scale) * normals.astype(dtype)
+        # These follow the order of `_PathFeatures`. The mean's weight is 1, and the slots' normals serve as ε.
         _, of_prior, noise, of_white = jnp.split(weights, [1, 1 + n_prior, 1 + n_prior + len(kernel)], axis=1)
         update = noise  # With no slots, both are empty.
         if len(kernel):

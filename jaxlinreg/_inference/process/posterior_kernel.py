@@ -51,6 +51,7 @@ from ...kernels._core import Embedded, PreparedKernel, has_user_part
 T = TypeVar("T")
 _Pair = tuple[Array, Array]
 # Rounding errors partly cancel, so predictions behave as if B's condition number were this share of its upper bound.
+# The share is empirical.
 _EFFECTIVE_CONDITION_SHARE = 0.01
 
 
@@ -65,11 +66,15 @@ def resized(rows: T, size: int, is_zero: bool = False) -> T:
 
 
 def _inner_products(whitened: Array) -> Array:
+    """Return the inner product of each pair of rows, (n, n)."""
     return dot(whitened, whitened.T)
 
 
 def rounding_allowance(prior_variance: Numbers) -> Numbers:
-    """Return ε^⅓ · |prior_variance|: the rounding error to tolerate in a variance computed by subtraction from it."""
+    """Return ε^⅓ · |prior_variance|: the rounding error to tolerate in a variance computed by subtraction from it.
+
+    ε is the machine epsilon, and the exponent is empirical.
+    """
     return epsilon(prior_variance) ** (1 / 3) * abs(prior_variance)
 
 
@@ -89,8 +94,8 @@ def expansion_in_tiles(kernel: PreparedKernel, rows: Embedded, centers: Embedded
     must be zero.
     """
 
-    def add_tile(number: Array, total: Array) -> Array:
-        tile_centers, tile_dual = tile_of((centers, dual), number)
+    def add_tile(tile_number: Array, total: Array) -> Array:
+        tile_centers, tile_dual = tile_of((centers, dual), tile_number)
         return total + dot(kernel.between(rows, tile_centers), tile_dual)
 
     return over_tiles(n_used, add_tile, jnp.zeros((len(jax.tree.leaves(rows)[0]), *dual.shape[1:]), dual.dtype))
@@ -123,7 +128,9 @@ class PosteriorKernel:
     @classmethod
     def of(cls, prior: PreparedKernel, scale: Array) -> "PosteriorKernel":
         """Return the prior covariance, with no slots."""
-        return cls(prior, scale, None, jnp.zeros(0, prior.dtype), jnp.zeros((0, 0), prior.dtype))
+        return cls(
+            prior, scale, rows=None, sqrt_precision=jnp.zeros(0, prior.dtype), factor=jnp.zeros((0, 0), prior.dtype)
+        )
 
     def __len__(self) -> int:
         return len(self.sqrt_precision)
@@ -158,8 +165,8 @@ class PosteriorKernel:
     def _whitened_columns_by_tiles(self, rows: Embedded) -> Array:
         """Return the whitened rows as columns, (slots, n), working on a tile of the slots at a time."""
 
-        def scaled_products(number: Array) -> Array:
-            observed, sqrt_precision = tile_of((self.rows, self.sqrt_precision), number)
+        def scaled_products(tile_number: Array) -> Array:
+            observed, sqrt_precision = tile_of((self.rows, self.sqrt_precision), tile_number)
             return self.prior.between(rows, observed).T * sqrt_precision[:, None]
 
         return tiled_forward_substitution(self.factor, scaled_products, count_used(self.sqrt_precision))
@@ -178,8 +185,8 @@ class PosteriorKernel:
 
         if len(self) == 0:
             return fn(products)
-        if self.has_room:
-            return on_leading(on_first_slots, len(self), count_used(self.sqrt_precision))
+        if self.has_room:  # At run time this chooses, from a few static stops, one that covers the used slots.
+            return on_leading(on_first_slots, size=len(self), count=count_used(self.sqrt_precision))
         return on_first_slots(len(self))
 
     def whitened(self, rows: Embedded) -> Array:
@@ -241,7 +248,7 @@ class PosteriorKernel:
             kernel = self.given_first(stop)
             return kernel.variances(kernel.prior.embed(x))
 
-        return on_leading(variances_given_first, len(self), count)
+        return on_leading(variances_given_first, size=len(self), count=count)
 
     def covariance(self, rows: Embedded) -> tuple[Array, Array]:
         """Return the latent covariance in two parts: a matrix, (n, n), and a vector to add to its diagonal, (n,).
@@ -252,8 +259,8 @@ class PosteriorKernel:
         if self.is_tiled:
             whitened = self._whitened_columns_by_tiles(rows)
 
-            def subtract_tile(number: Array, rest: Array) -> Array:
-                return rest - crossprod(*tile_of((whitened, whitened), number))
+            def subtract_tile(tile_number: Array, rest: Array) -> Array:
+                return rest - crossprod(*tile_of((whitened, whitened), tile_number))
 
             shared = over_tiles(count_used(self.sqrt_precision), subtract_tile, prior)
         else:
@@ -358,8 +365,9 @@ class PosteriorKernel:
         signal_to_noise = lax.stop_gradient(self.prior.variances(rows) * jnp.square(sqrt_precision))
         dtype = signal_to_noise.dtype
         n_rows = (self.sqrt_precision > 0).sum(dtype=dtype) + (sqrt_precision > 0).sum(dtype=dtype)
-        condition = _EFFECTIVE_CONDITION_SHARE * n_rows * signal_to_noise.max(initial=1)
-        status = self.check_symmetry(rows, sqrt_precision > 0).with_condition(condition)
+        # B's eigenvalues lie between 1 and about n_rows · the largest signal-to-noise ratio.
+        condition_number = _EFFECTIVE_CONDITION_SHARE * n_rows * signal_to_noise.max(initial=1)
+        status = self.check_symmetry(rows, sqrt_precision > 0).with_condition(condition_number)
         is_sound = jnp.square(pivots) >= 1 - rounding_allowance(1 + signal_to_noise)
         return status.flag(~is_sound.all(), Fault.INDEFINITE)
 
@@ -380,6 +388,7 @@ class PosteriorKernel:
 
 
 def _log_density_from_factor(factor: Array, y: Array) -> tuple[Array, Array]:
+    """Return the results of `normal_log_density`, given the matrix's upper Cholesky factor."""
     return -(squared_norms(whiten(factor, y.T)).sum() + y.shape[1] * log_det(factor)) / 2, jnp.diagonal(factor)
 
 
