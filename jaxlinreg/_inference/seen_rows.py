@@ -30,8 +30,8 @@ _COMPARED_ROWS = 256
 # Two posteriors agree if their variances differ by at most this share, and their means by at most this share of the
 # change that fresh labels would make.
 _AGREEMENT = 1e-3
-# Labels are the same if their median gap is below this many noise standard deviations. Replicates have a median gap
-# of 0.95.
+# Labels are the same if their median gap is below this many noise standard deviations. Replicates with Gaussian noise
+# have a median gap of 0.95 of them.
 _SAME_LABEL_GAP = 0.1
 
 
@@ -82,6 +82,7 @@ def _are_copies(held: Sequence[Hashable], new: Sequence[Hashable]) -> bool:
         return False
     # The Good–Turing estimate: a fresh row matches the longer list about as often as that list's rows repeat.
     n_repeated = sum(count for count in longer.values() if count > 1)
+    # Laplace's rule of succession keeps that rate away from 0 and 1.
     repeat_rate = (n_repeated + 1) / (longer.total() + 2)
     # This is the binomial probability of sharing at least as many rows.
     p_value = bdtrc((shorter & longer).total() - 1, shorter.total(), repeat_rate)
@@ -113,6 +114,7 @@ def _holds_rows(process: Process, data: LabelledRows) -> bool:
     """Say whether the new rows are mostly copies of the process's held rows, in both inputs and labels."""
     observed = process._observed
     held_x, new_x = _input_keys(observed.x, data.x)
+    # A slot of padding has a `sqrt_precision` of zero.
     held_rows = np.flatnonzero(np.asarray(observed.sqrt_precision))
     new_rows = _counted_rows(data)
     if not _mostly_shared([held_x[row] for row in held_rows], [new_x[row] for row in new_rows]):
@@ -168,12 +170,13 @@ def _is_reproduced_by(posterior: Posterior, data: LabelledRows) -> bool:
 
     A Posterior does not keep its labels, so a subset of its rows cannot be recognised.
     """
-    with collecting(PrecisionWarning):
+    with collecting(PrecisionWarning):  # This silences warnings about a refit that the caller never asked for.
         refitted, status = WeightSpace.of(posterior.model).conditioned(data)
         if not (bool(status.ok) and bool(posterior.ok)) or refitted.mean.shape != posterior.mean.shape:
             return False
         rows = _counted_rows(data)[:_COMPARED_ROWS]
         x = jax.device_put(on_host(data.x)[rows])
+        # These are the Gaussians' own means, not clipped to any range of the labels.
         try:
             held, new = (jax.tree.map(np.asarray, predict_unclipped(belief, x)) for belief in (posterior, refitted))
         except NumericalError:
@@ -182,5 +185,5 @@ def _is_reproduced_by(posterior: Posterior, data: LabelledRows) -> bool:
         return False
     # Fresh labels at the same inputs would move the means by about the standard error of the labels' average.
     replicate_effect = np.sqrt(np.square(on_host(data.y)[rows] - held.mean).mean() / len(data.x))
-    rounding = 16 * np.finfo(held.mean.dtype).eps * np.abs(held.mean).max()
+    rounding = 16 * np.finfo(held.mean.dtype).eps * np.abs(held.mean).max()  # The 16 is an empirical margin.
     return bool(np.abs(held.mean - new.mean).max() <= _AGREEMENT * replicate_effect + rounding)

@@ -58,13 +58,14 @@ class BeliefView(Protocol):
         """Raise if the belief cannot be conditioned on this many labelled rows."""
 
     def n_parts(self, n_rows: int, most_rows: int) -> int:
-        """Return into how many parts to split labelled rows, so that no kernel matrix exceeds `most_rows` rows.
+        """Return into how many parts to split `n_rows` labelled rows, so that no kernel matrix exceeds `most_rows`.
 
-        A basis makes no kernel matrix, so it always gives 1.
+        The diagnostics split the rows, and predict each from the rest of its own part, since a kernel's cost grows with
+        the cube of the number of rows. A basis makes no kernel matrix, so it always gives 1.
         """
 
     def predictor(self, x: Array) -> Predictor:
-        """Return a predictor for inputs with the columns and the type of x."""
+        """Return a predictor, which holds all that does not depend on the test rows, for inputs like x."""
 
     def draws(self, key: Array, n_draws: int, x: Array, dtype: np.dtype) -> tuple[Draws, Status]:
         """Draw functions of inputs like the rows x, whose values play no part. The view must be of one output."""
@@ -76,7 +77,7 @@ class BeliefView(Protocol):
         """
 
     def conditioned(self, data: LabelledRows, capacity: int | None = None) -> tuple[Posterior | Process, Status]:
-        """Return the belief after it has seen these labelled rows. `capacity` is that of `condition`."""
+        """Return the belief after it has seen these labelled rows. `capacity` fixes a Process's number of slots."""
 
     def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
         """Predict each of these labelled rows from the belief and all the other rows."""

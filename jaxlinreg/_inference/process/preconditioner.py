@@ -18,6 +18,7 @@ from ..._runtime.pytree import pytree
 from ...kernels._core import Embedded
 from .posterior_kernel import PosteriorKernel
 
+# The size of a block and the number of landmarks are empirical.
 BLOCK_ROWS = 1024
 # A row's coordinates are its prior kernel values at this many *landmarks*, which are the kernel's first observed rows.
 _LANDMARKS = 128
@@ -38,7 +39,10 @@ class BlockPreconditioner:
 
     @classmethod
     def of(cls, kernel: PosteriorKernel, rows: Embedded, sqrt_precision: Array) -> "BlockPreconditioner":
-        """Return the preconditioner for these rows, which `kernel.prior` has embedded and which fill whole blocks."""
+        """Return the preconditioner for these rows, which must fill whole blocks.
+
+        The rows are *embedded*: `kernel.prior` has already done the part of its work that needs only one row at a time.
+        """
         coordinates = np.asarray(run_program(_landmark_coordinates, (kernel, rows), ()))
         all_rows = np.arange(len(coordinates))
         blocks = [block for pc_index in (0, 1) for block in _split_into_blocks(coordinates, all_rows, pc_index)]
@@ -59,7 +63,8 @@ class BlockPreconditioner:
             whitened = is_used[positions] * crossprod(inverse_factor, columns[positions])
             return total.at[positions].add(dot(inverse_factor, whitened)), None
 
-        return lax.scan(add_block, jnp.zeros_like(columns), (self.positions, self.inverse_factors))[0]
+        total, _ = lax.scan(add_block, jnp.zeros_like(columns), (self.positions, self.inverse_factors))
+        return total
 
 
 def _landmark_coordinates(kernel: PosteriorKernel, rows: Embedded) -> Array:
@@ -81,7 +86,8 @@ def _split_into_blocks(coordinates: np.ndarray, positions: np.ndarray, pc_index:
     if len(positions) <= BLOCK_ROWS:
         return [np.sort(positions)]
     centred = coordinates[positions] - coordinates[positions].mean(0)
-    direction = np.linalg.eigh(centred.T @ centred)[1][:, -1 - pc_index]
+    _, eigenvectors = np.linalg.eigh(centred.T @ centred)  # The greatest eigenvalue's comes last.
+    direction = eigenvectors[:, -1 - pc_index]
     in_order = positions[np.argsort(centred @ direction)]
     n_blocks = len(positions) // BLOCK_ROWS
     halves = np.split(in_order, [n_blocks // 2 * BLOCK_ROWS])

@@ -78,6 +78,7 @@ class Process(KeepsPrecision):
 
     @property
     def _models(self) -> tuple[Model, ...]:
+        """Return the one model, from which `KeepsPrecision` learns whether this belief needs float64."""
         return (self.model,)
 
     @property
@@ -87,7 +88,7 @@ class Process(KeepsPrecision):
         is_concrete = isinstance(sqrt_precision, jax.Array | np.ndarray) and not is_traced(sqrt_precision)
         if not is_concrete or sqrt_precision.ndim > 1:  # The second is a batch of processes, as vmap returns it.
             return self._slots.count
-        return len(np.trim_zeros(np.asarray(sqrt_precision), "b"))
+        return len(np.trim_zeros(np.asarray(sqrt_precision), trim="b"))
 
     @in_belief_precision
     def to_weights(self, centers: Table | None = None) -> Posterior:
@@ -98,7 +99,7 @@ class Process(KeepsPrecision):
         carry the remaining variance, so covariances away from those rows are only approximate. To make them accurate
         near other points, such as some candidates, pass those points as `centers`, (c, d).
         """
-        rows = read_optional_inputs(self.model.kernel, centers, "centers", self._observed.x.shape)
+        rows = read_optional_inputs(self.model.kernel, centers, name="centers", shape=self._observed.x.shape)
         check_precision(self)
         return process_over_weights(self, rows)
 
@@ -112,7 +113,7 @@ def check_precision(process: Process) -> None:
         return
     if is_rounded_in_float32(process._dual.dtype) and not is_traced(process):
         labelled = np.asarray(process._observed.x)[: process._n_rows]
-        refuse_erased_inputs(process.model.kernel, labelled, "the labelled inputs", _TURN_FLOAT64_ON)
+        refuse_erased_inputs(process.model.kernel, labelled, name="the labelled inputs", remedy=_TURN_FLOAT64_ON)
     warn_if_cut_to_float32(process._dual)
 
 
@@ -120,6 +121,7 @@ def process_over_weights(process: Process, centers: Array | None) -> Posterior:
     """Return the process as a Posterior, with features at its labelled rows and at any (validated) centres."""
     model, observed = process.model, process._observed
     has_spare_slots = process._slots.has_room or process._slots.is_tiled or process._slots.is_fixed
+    # Only the rows must be known to count them, so a traced model does not matter.
     if has_spare_slots and not is_traced(replace(process, model=None)):
         # Slots were reserved for many more rows. Each would become a feature, so only the usual padding is kept.
         observed = first_rows(observed, min(padded_size(process._n_rows), process._slots.count))

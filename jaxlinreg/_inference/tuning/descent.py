@@ -25,6 +25,7 @@ from .objective import Evaluation, Objective, Optimum
 if TYPE_CHECKING:
     import optax
 
+# This limit is empirical.
 _MOST_ROUNDS = 2
 
 
@@ -44,7 +45,7 @@ class TuningOutcome(NamedTuple):
     status: Status
 
 
-@checking_once()
+@checking_once()  # The values that a user's function captures cannot change during the descent.
 def descend_from_the_host(objective: Objective, data: LabelledRows, work: float) -> TuningOutcome:
     """Minimise the objective by SciPy's L-BFGS-B, so that only the objective and its gradient are compiled.
 
@@ -61,7 +62,8 @@ def descend_from_the_host(objective: Objective, data: LabelledRows, work: float)
         start, at_start = evaluate(objective.origin())
         status, stopping = jax.tree.map(np.asarray, (at_start.status, at_start.stopping))
         stopping = stopping._replace(max_steps=stopping.max_steps - steps)
-        probed_gradients = [evaluate(point)[0].gradient for point in objective.probes()] if stopping.max_steps else []
+        at_probes = map(evaluate, objective.probes()) if stopping.max_steps else ()
+        probed_gradients = [iterate.gradient for iterate, _ in at_probes]
         if probed_gradients:
             objective = objective.preconditioned(start.gradient, np.stack(probed_gradients))
             start = start._replace(gradient=start.gradient * objective.scales)
@@ -113,7 +115,12 @@ def descend_in_a_program(
         scaled = centred.preconditioned(at_start.gradient, evaluations.gradient[1:]) if has_probes else centred
         start = Iterate(origin, at_start.value, at_start.gradient * scaled.scales)
         stopping = at_start.stopping._replace(max_steps=at_start.stopping.max_steps - done.steps)
-        descent = minimise_by_optax(lambda point: scaled.loss(point, data, axes)[0], start, stopping, optimizer)
+
+        def loss_at(point: Array) -> Array:
+            loss, _ = scaled.loss(point, data, axes)
+            return loss
+
+        descent = minimise_by_optax(loss_at, start, stopping, optimizer)
         return _TuningRounds(
             done.n_rounds + 1,
             center=scaled.centered_at(descent.best.point).center,
@@ -128,7 +135,14 @@ def descend_in_a_program(
         return (done.n_rounds == 0) | (is_stalled & has_probes & (done.n_rounds < _MOST_ROUNDS))
 
     status = Status.clean(view_of(objective.start.model).dtype(data.x, data.y))
-    no_rounds = _TuningRounds(0, origin, jnp.zeros((), origin.dtype), jnp.bool(False), jnp.int32(0), status)
+    no_rounds = _TuningRounds(
+        n_rounds=0,
+        center=origin,
+        loss=jnp.zeros((), origin.dtype),
+        converged=jnp.bool(False),
+        steps=jnp.int32(0),
+        status=status,
+    )
     done = lax.while_loop(needs_a_round, next_round, no_rounds)
     optimum = replace(objective, center=done.center).optimum_at(origin, done.loss, data, axes)
     return TuningOutcome(optimum, done.converged, done.steps, done.status)

@@ -41,7 +41,14 @@ _PROBE_STEP = 1e-3
 
 
 class TuneSettings(NamedTuple):
-    """The arguments of `tune` whose values can change with no new compilation."""
+    """The arguments of `tune` whose values can change with no new compilation.
+
+    Attributes:
+        max_steps: the most steps, in all the rounds together.
+        tolerance: a gain of less than this many nats in a step counts as small.
+        width_spread: the prior's standard deviation of each log width's offset about their mean offset, or None.
+        log_prior: the user's function of the model, and of any warp, or None.
+    """
 
     max_steps: int
     tolerance: Array
@@ -99,7 +106,7 @@ class Objective:
         leaves = Tunable(start.model, warp).by_path()
         # Points have JAX's default floating-point type, which optax's state assumes.
         zeros = as_leaf(np.zeros(sum(np.size(leaves[path]) for path in trained)), default_float())
-        return cls(start, warp, settings, zeros, zeros + 1, trained)
+        return cls(start, warp, settings, center=zeros, scales=zeros + 1, trained=trained)
 
     @property
     def _initial(self) -> Tunable:
@@ -183,7 +190,7 @@ class Objective:
             for path, offset in self._offsets(point).items():
                 if path in widths and offset.ndim:
                     spread = broadcast_to_length(
-                        self.settings.width_spread, len(offset), "width_spread", "input", dtype
+                        self.settings.width_spread, len(offset), name="width_spread", unit="input", dtype=dtype
                     )
                     log_prior -= jnp.square((offset - offset.mean()).astype(dtype) / spread).sum() / 2
         return log_prior
@@ -191,7 +198,8 @@ class Objective:
     def _n_observations(self, data: LabelledRows, axes: Axes) -> Array:
         """Return the sum of the sample weights times the number of outputs, in the type to compute in."""
         dtype = view_of(self.start.model).dtype(data.x, data.y)
-        return count_observations(data, dtype, axes)[0] * data.n_outputs
+        total_weight, _ = count_observations(data, dtype, axes)
+        return total_weight * data.n_outputs
 
     def loss(self, point: Array, data: LabelledRows, axes: Axes) -> tuple[Array, tuple[Optimum, Status]]:
         """Return the loss at a point, with the parameters there and a status.
@@ -212,7 +220,7 @@ class Objective:
         log_posterior = log_evidence - penalty + self._log_prior(point, moved, dtype)
         loss = jnp.where(status.ok & jnp.isfinite(log_posterior), -log_posterior / count, jnp.nan)
         # A start may be badly conditioned where the optimum is not, so the condition number is left out.
-        status = Status(status.fault, status.detail, jnp.ones((), dtype))
+        status = Status(status.fault, status.detail, condition=jnp.ones((), dtype))
         return loss.astype(point.dtype), (Optimum(values, log_evidence, penalty), status)
 
     def evaluate(self, point: Array, data: LabelledRows, *, axes: Axes) -> Evaluation:
@@ -234,7 +242,7 @@ class Objective:
         """Return the stopping rule. Thresholds in nats are divided by the number of observations, as the loss is.
 
         A descent stops at `max_steps`, at a negligible gradient, or after several steps that each improve the loss by
-        less than the tolerance, a millionth of a nat, or the loss's rounding error.
+        less than the tolerance, a millionth of a nat, or the loss's rounding error. The constants are empirical.
         """
         count = self._n_observations(data, axes)
         return Stopping(

@@ -31,11 +31,12 @@ class Tunable(NamedTuple):
 
     def declared_paths(self, kind: str) -> set[str]:
         """Return the paths of the parameters that are declared as this kind: "positive", "tuned" or "widths"."""
+        # The component is the model's basis or kernel, and its name is "basis" or "kernel".
         parts = {self.model._component_name: self.model._component, "warp": self.warp}
         names = [
             f"{field}.{name}" for field, part in parts.items() if part is not None for name in part.declared_paths(kind)
         ]
-        return matching_paths(parameter_paths(self.by_path()), names, f"count as {kind}")
+        return matching_paths(parameter_paths(self.by_path()), names, purpose=f"count as {kind}")
 
     def paths_to_train(self, trainable: Iterable[str] | None) -> tuple[str, ...]:
         """Return the paths that the user's `trainable` selects, less those that the model holds fixed.
@@ -46,7 +47,7 @@ class Tunable(NamedTuple):
         if trainable is None:
             chosen = {"alpha", "beta"} | self.declared_paths("tuned")
         else:
-            chosen = matching_paths(paths, [trainable] if isinstance(trainable, str) else trainable, "train")
+            chosen = matching_paths(paths, [trainable] if isinstance(trainable, str) else trainable, purpose="train")
         if not chosen:
             raise ValueError(f"Expected at least one path in trainable; this model has: {', '.join(paths)}.")
         free = chosen - self.model._fixed_paths

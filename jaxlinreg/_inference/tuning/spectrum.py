@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+# These three settings are empirical.
 _GRID_POINTS = 129
 # The first grid spans the whole range, and each later one spans two cells of the one before.
 _GRID_ROUNDS = 4
@@ -69,6 +70,7 @@ class Spectrum(NamedTuple):
         """
 
         def narrow(round_number: Array, ends: Array) -> Array:
+            """Return the two points beside the best of a grid of log ridges between these ends."""
             grid = jnp.linspace(ends[0], ends[1], _GRID_POINTS, dtype=beta.dtype)
             values, slopes = jax.jvp(
                 lambda grid: self._best_at(grid, beta, trained).log_evidence, (grid,), (jnp.ones_like(grid),)
@@ -81,7 +83,7 @@ class Spectrum(NamedTuple):
         if "alpha" in trained or "beta" in trained:
             whole_range = jnp.stack([least_log_ridge, jnp.full_like(least_log_ridge, _GREATEST_LOG_RIDGE)])
             log_ridge = lax.fori_loop(0, _GRID_ROUNDS, narrow, whole_range).mean()
-        else:
+        else:  # With α = 1, the ridge is 1/β.
             log_ridge = -jnp.log(beta) - 2 * jnp.log(self.top_singular_value)
         return BestPrecisions(*(values[0] for values in self._best_at(log_ridge[None], beta, trained)))
 

@@ -22,6 +22,7 @@ from ...kernels._core import KernelOfFeatures, PreparedKernel
 from ..model import Model
 from .parameters import Tunable
 
+# These empirical factors multiply the model's given widths, and the widths that suit the inputs' spread.
 _MULTIPLES_OF_GIVEN = (1, 1 / 3, 3, 1 / 10, 10, 1 / 30, 30)
 _MULTIPLES_OF_SPREAD = (1, 1 / 3, 3, 1 / 10, 1 / 30)
 
@@ -109,7 +110,7 @@ def _input_spreads(model: Model, widths: dict[str, Array], sample: LabelledRows,
     if not widths:
         return {}
     return {
-        path: _column_spreads(x.astype(dtype), sample.weight, getattr(holder, "categorical", ()))
+        path: _column_spreads(x.astype(dtype), sample.weight, categorical=getattr(holder, "categorical", ()))
         for path, holder, x in inputs_of_widths(model._component, model._component_name, sample.x, dtype)
         if path in widths and x.ndim == 2 and widths[path].shape in ((), x.shape[1:])
     }
@@ -119,6 +120,7 @@ def inputs_of_widths(
     component: Component, path: str, x: Array, dtype: np.dtype
 ) -> Iterator[tuple[str, Component, Array]]:
     """Yield the path of each width in a basis or a kernel, the part that holds it, and that part's inputs."""
+    # Only these two kinds have parts. `widths` names their own widths, and `declared_paths` includes their parts'.
     if not isinstance(component, Composite | Transformed):
         yield from ((f"{path}.{name}", component, x) for name in component.declared_paths("widths"))
         return
@@ -132,7 +134,10 @@ def inputs_of_widths(
 
 
 def _inputs_of_part(component: Component, part: Component, x: Array, dtype: np.dtype) -> Array | None:
-    """Return the inputs that a component gives to one of its parts, or None if they are not known."""
+    """Return the inputs that a component gives to one of its parts, or None if they are not known.
+
+    The first two cases apply a kernel or a basis to another basis's features. `_input_parts` get the inputs unchanged.
+    """
     if isinstance(component, KernelOfFeatures) and part is component.kernel:
         return features_of(component.basis, x, dtype)
     if isinstance(component, Chained) and part is component.basis:
@@ -164,10 +169,10 @@ def _widths_for_spreads(
     Parts that see the same inputs, such as the short and the long term of a sum, keep the ratio of their given widths.
     If they started equal, the gradient could never tell them apart.
     """
-    radii = jnp.stack([jnp.linalg.norm(spread) for spread in spreads.values()])
+    spread_norms = jnp.stack([jnp.linalg.norm(spread) for spread in spreads.values()])
     log_sizes = jnp.stack([jnp.log(widths[path]).mean() for path in spreads])
     # Parts whose spreads have equal norms are taken to have the same inputs.
-    sees_the_same = radii[:, None] == radii
+    sees_the_same = spread_norms[:, None] == spread_norms
     ratios = jnp.exp(log_sizes - (sees_the_same * log_sizes).sum(1) / sees_the_same.sum(1))
     suited = {}
     for (path, spread), ratio in zip(spreads.items(), ratios, strict=True):

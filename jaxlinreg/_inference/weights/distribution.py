@@ -40,7 +40,10 @@ def basis_work(basis: Basis, x: Array, passes: float = 1, picks: int = 0) -> flo
 
 
 def featurizer(basis: Basis, dtype: np.dtype) -> Featurize:
-    """Return the function from inputs to their features. The basis is prepared once, and not for each chunk."""
+    """Return the function from inputs to their features, which are not all finite for a row with a bad input.
+
+    The basis is prepared once, and not for each chunk.
+    """
     prepared = prepare_basis(basis, dtype)
     return lambda x: features_flagging_bad_rows(prepared, x, dtype)
 
@@ -90,7 +93,7 @@ class WeightDistribution:
 
     def flag_flat_prior(self, diagonal: Array) -> Status:
         """Return the status, with a fault if this diagonal of the precision, or of its factor, has a zero."""
-        return self.status.flag((diagonal == 0).any(), Fault.FLAT_PRIOR, (diagonal == 0).argmax())
+        return self.status.flag((diagonal == 0).any(), Fault.FLAT_PRIOR, detail=(diagonal == 0).argmax())
 
     def covariance_root(self) -> tuple[Root, Status]:
         """Return a square root of the covariance, and a fault if the distribution is flat in some direction."""
@@ -115,7 +118,7 @@ class WeightDistribution:
 
 def with_alpha_per_feature(model: Model, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> Model:
     """Expand an α that has one entry per part of the basis to one per feature. Return any other model as it is."""
-    groups = model.basis.prior_groups()
+    groups = model.basis.prior_groups()  # These are the parts that may each have their own α.
     if model.alpha.shape != (len(groups),) or len(groups) == 1:
         return model
     sizes = [count_features(group, x, dtype) for group in groups]
@@ -136,20 +139,22 @@ def prior_weights(model: Model, m: int, dtype: np.dtype, allows_low_rank: bool) 
     the result has the low-rank form with no rows yet, so that its `covariance_root` makes no m × m matrix.
     """
     zeros = jnp.zeros(m, dtype)
-    alpha = broadcast_to_length(model.alpha, m, "alpha", "feature", dtype)
+    alpha = broadcast_to_length(model.alpha, m, name="alpha", unit="feature", dtype=dtype)
     beta = model.beta.astype(dtype)
     status = hyperparameter_status(alpha, beta)
     if model.prior is None:
         mean = (
             zeros
             if model._constant_mean is None
-            else broadcast_to_length(model._constant_mean, m, "prior_mean", "feature", dtype)
+            else broadcast_to_length(model._constant_mean, m, name="prior_mean", unit="feature", dtype=dtype)
         )
         rows = jnp.zeros((0, m), dtype) if allows_low_rank and m >= MANY_FEATURES else None
-        return WeightDistribution(mean, alpha, None, beta, status, rows)
+        return WeightDistribution(mean, diagonal=alpha, factor=None, beta=beta, status=status, rows=rows)
     if len(model.prior.mean) != m:
         raise ValueError(f"Expected a prior over {m} weights, one per feature; got {len(model.prior.mean)}.")
     # Factoring in reverse order gives S₀ = UUᵀ with U upper triangular, so U⁻¹ is the factor of S₀⁻¹.
     reversed_factor, cholesky_status = _checked_cholesky(model.prior.covariance.astype(dtype)[::-1, ::-1])
     factor = invert_factor(reversed_factor.T[::-1, ::-1]) * jnp.sqrt(alpha)
-    return WeightDistribution(model.prior.mean.astype(dtype), zeros, factor, beta, status.then(cholesky_status))
+    return WeightDistribution(
+        model.prior.mean.astype(dtype), diagonal=zeros, factor=factor, beta=beta, status=status.then(cholesky_status)
+    )

@@ -97,6 +97,7 @@ class LeastSquaresView:
 
     fit: LeastSquaresFit
 
+    # A chunk of any length is efficient.
     least_chunk_rows = 0
 
     @classmethod
@@ -106,6 +107,7 @@ class LeastSquaresView:
         return cls(fit)
 
     def work(self, x: Array) -> float:
+        """Estimate the arithmetic operations in one pass over x."""
         return basis_work(self.fit.basis, x)
 
     def predictor(self, x: Array) -> "LeastSquaresView":
@@ -118,24 +120,30 @@ class LeastSquaresView:
         return LeastSquaresView(replace(fit, basis=prepare_basis(fit.basis, dtype), **arrays))
 
     def for_rows(self, count: int) -> "LeastSquaresView":
+        """Return this predictor, which suits any number of rows."""
         return self
 
     @property
     def row_size(self) -> int:
+        """Return how many numbers a row of a chunk takes, which is its number of features."""
         return len(self.fit.weights)
 
     @property
     def status(self) -> Status:
+        """Return a fault if the fit failed."""
         return Status.clean(self.fit.weights.dtype).flag(~self.fit.ok, Fault.FAILED_BELIEF)
 
     def means(self, x: Array) -> Array:
+        """Return the fitted values, (n,) or (n, t), with NaN for an invalid row."""
         return dot(features_flagging_bad_rows(self.fit.basis, x, self.fit.weights.dtype), self.fit.weights)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
+        """Return the fitted values, and their sampling variances for a noise variance of 1, (n,)."""
         phi = features_flagging_bad_rows(self.fit.basis, x, self.fit.weights.dtype)
         return dot(phi, self.fit.weights), _quadratic_forms(dot(phi, self.fit._root), self.fit._middle)
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
+        """Return the Prediction for what `moments` gave, at each output's estimated noise variance."""
         noise = self.fit.noise_variance
         at_unit_noise = variance if mean.ndim == 1 else variance[:, None]
         return prediction_of(mean, _times_noise(at_unit_noise, noise), noise)
@@ -180,6 +188,7 @@ def least_squares(
     fields, status = run_program(_least_squares, problem, (data,), work=basis_work(basis, data.x, passes=4))
     status.report(remedy=_USE_RIDGE)
     fit = LeastSquaresFit(basis, *fields)
+    # This raises if float32 rounded the labels by an amount that is not small beside the noise.
     refuse_erased_labels(y, fit.noise_variance)
     return fit
 
@@ -201,7 +210,7 @@ def estimator_distribution(
     truth = as_parameter(true_weights, "true_weights", ndim=(1,))
     noise = as_parameter(noise_variance, "noise_variance", ndim=(0,), must_be="zero or positive")
     basis = as_basis(basis)
-    inputs = read_inputs(basis, x, "x")
+    inputs = read_inputs(basis, x, name="x")
     distribution, status = run_program(_estimator_distribution, (basis, _as_ridge(ridge), truth, noise), (inputs,))
     status.report(remedy=_USE_RIDGE)
     return distribution
@@ -211,8 +220,13 @@ def solve_ridge(basis: Basis, ridge: Array | None, data: LabelledRows, axes: Axe
     """Solve the ridge regression. Return the solution, the ridge for each feature, and a status."""
     dtype = working_dtype(data.x, data.y)
     m = count_features(basis, data.x, dtype)
-    ridge = jnp.zeros(m, dtype) if ridge is None else broadcast_to_length(ridge, m, "ridge", "feature", dtype)
-    solution = solve(featurizer(basis, dtype), data, Penalty(ridge, None, jnp.zeros((m, data.n_outputs), dtype)), axes)
+    ridge = (
+        jnp.zeros(m, dtype)
+        if ridge is None
+        else broadcast_to_length(ridge, m, name="ridge", unit="feature", dtype=dtype)
+    )
+    penalty = Penalty(ridge, root=None, mean=jnp.zeros((m, data.n_outputs), dtype))
+    solution = solve(featurizer(basis, dtype), data, penalty, axes)
     status = Status.clean(dtype).flag(~(jnp.isfinite(ridge) & (ridge >= 0)).all(), Fault.SETTINGS)
     return solution, ridge, status.flag(solution.count == 0, Fault.NO_EVIDENCE).then(solution.status)
 
@@ -223,9 +237,10 @@ def _sandwich_middle(featurize: Featurize, data: LabelledRows, root: Array, axes
     def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
         phi, _, row_weight = load_chunk(featurize, chunk, fresh, root.dtype)
         rows = dot(phi, root)
-        return gram(rows * row_weight[:, None], rows), None
+        return gram(rows * row_weight[:, None], rows), None  # None flags no rows as bad.
 
-    return sum_rows(terms, data, len(root), axes)[0]
+    middle, _ = sum_rows(terms, data, row_size=len(root), axes=axes)
+    return middle
 
 
 def _spans_a_constant(solution: Solution, middle: Array | None) -> Array:
@@ -238,7 +253,7 @@ def _spans_a_constant(solution: Solution, middle: Array | None) -> Array:
     if middle is None:
         return solution.residual[-1] <= eps * solution.count
     # A ridge leaves a residual in any case, so the ones are projected on the features' span instead. The jitter lets
-    # that span have less than full rank.
+    # that span have less than full rank. The powers of eps are empirical.
     diagonal = jnp.diagonal(middle)
     jitter = jnp.where(diagonal > 0, eps**0.75 * diagonal, 1)
     middle_factor = cholesky(middle + jnp.diag(jitter))
@@ -297,9 +312,10 @@ def _least_squares(
 def _estimator_distribution(
     basis: Basis, ridge: Array | None, truth: Array, noise: Array, x: Array, *, axes: Axes
 ) -> tuple[Gaussian, Status]:
+    """Return the result of `estimator_distribution` for the true weights `truth` and the noise variance `noise`."""
     dtype = working_dtype(x)
     # Only the factor of A is needed, so any labels will do.
-    data = LabelledRows(x, jnp.zeros(len(x), dtype), None)
+    data = LabelledRows(x, jnp.zeros(len(x), dtype), weight=None)
     solution, ridges, status = solve_ridge(basis, ridge, data, axes)
     if truth.shape != ridges.shape:
         raise ValueError(f"Expected {len(ridges)} true_weights, one per feature; got {len(truth)}.")

@@ -23,6 +23,7 @@ from .distribution import with_alpha_per_feature
 
 
 def _has_unlearnt_features(part: Component) -> bool:
+    """Say whether a part has unlearnt waves. A sparse approximation becomes a `Factored` when it is prepared."""
     return isinstance(part, Factored) and not part.learns_waves
 
 
@@ -34,7 +35,8 @@ def _mark_unlearnt(basis: Basis, x: Array, dtype: np.dtype) -> np.ndarray:
         plain = [] if basis.plain is None else [_mark_unlearnt(basis.plain, x, dtype)]
         return np.concatenate([*plain, np.zeros(len(basis.root), bool), np.full(basis.n_waves, not basis.learns_waves)])
     groups = basis.prior_groups()
-    # A basis that has no parts gives itself as its only group, which ends the recursion.
+    # The groups' features, side by side, are the basis's. A basis that cannot be split so gives itself as its only
+    # group, which ends the recursion. All its features then count as learnt, even if it has waves inside it.
     is_one_group = len({jax.tree.structure(groups), jax.tree.structure((basis,))}) == 1
     if is_one_group or not contains(basis, _has_unlearnt_features):
         return np.zeros(count_features(basis, x, dtype), bool)
@@ -53,9 +55,9 @@ def unlearnt_variance(model: Model, basis: Basis, x: Array, dtype: np.dtype) -> 
     alpha = all_alphas[is_unlearnt]
 
     def variance_at(rows: Array) -> Array:
-        return (jnp.square(jnp.nan_to_num(features_flagging_bad_rows(basis, rows, dtype)[:, is_unlearnt])) / alpha).sum(
-            1
-        )
+        # A row with a bad input gets features of NaN. They count as zero here, since the solver reports that row.
+        unlearnt = jnp.nan_to_num(features_flagging_bad_rows(basis, rows, dtype)[:, is_unlearnt])
+        return (jnp.square(unlearnt) / alpha).sum(1)
 
     return map_rows(variance_at, x, row_size=len(is_unlearnt))
 
@@ -67,13 +69,16 @@ def prepare_observations(model: Model, data: LabelledRows, dtype: np.dtype) -> t
     `noise_scale`.
     """
     basis = prepare_basis(model.basis, dtype)
+
+    def all_features(x: Array) -> Array:
+        """Return the features. A row with a bad input, such as an infinity, gets some that are not finite."""
+        return features_flagging_bad_rows(basis, x, dtype)
+
     extra_noise = unlearnt_variance(model, basis, data.x, dtype)
     if extra_noise is None:
-        return lambda x: features_flagging_bad_rows(basis, x, dtype), data
+        return all_features, data
     is_unlearnt = _mark_unlearnt(basis, data.x, dtype)
     scale = jnp.ones_like(extra_noise) if data.noise_scale is None else data.noise_scale.astype(dtype)
     # A scale that is not positive stays as it is, so that the solver reports it.
     total_scale = jnp.where(scale > 0, scale + model.beta.astype(dtype) * extra_noise, scale)
-    return lambda x: jnp.where(is_unlearnt, 0, features_flagging_bad_rows(basis, x, dtype)), replace(
-        data, noise_scale=total_scale
-    )
+    return lambda x: jnp.where(is_unlearnt, 0, all_features(x)), replace(data, noise_scale=total_scale)

@@ -67,10 +67,11 @@ class Posterior(KeepsPrecision):
             low_rank = low_rank_rows_of(self)
             if name != "factor" or low_rank is None:
                 raise AttributeError(f"'Posterior' object has no attribute {name!r}")
-            with precision_for(self):
+            with precision_for(self):  # This turns float64 on if the model needs it.
                 return run_program(factor_of_rows, (low_rank.alpha, low_rank.rows), (), work=len(self.mean) ** 3)
 
     def __repr__(self) -> str:
+        # Reading `self.factor` would compute it in the low-rank form, so only its shape is shown there.
         shown = {"model": self.model, "mean": self.mean, "factor": vars(self).get("factor"), "ok": self.ok}
         if low_rank_rows_of(self) is not None:
             shown["factor"] = jax.ShapeDtypeStruct((len(self.mean),) * 2, self.mean.dtype)
@@ -78,6 +79,7 @@ class Posterior(KeepsPrecision):
 
     @property
     def _models(self) -> tuple[Model, ...]:
+        """Return the one model, from which `KeepsPrecision` learns whether this belief needs float64."""
         return (self.model,)
 
     def to_weights(self, centers: Table | None = None) -> "Posterior":

@@ -64,7 +64,7 @@ def ridge_path(basis: BasisLike, x: ArrayLike, y: ArrayLike, ridges: ArrayLike) 
     if len(ridges) == 0:
         raise ValueError("Expected at least one value in ridges; got none.")
     basis = as_basis(basis)
-    path, status = run_program(_ridge_path, (basis, ridges), (read_labelled_rows(basis, x, y, None),))
+    path, status = run_program(_ridge_path, (basis, ridges), (read_labelled_rows(basis, x, y, sample_weight=None),))
     status.report(remedy="leave the smallest values out of ridges=")
     refuse_erased_labels(y, noise_variance=0.0)  # The noise is not estimated here, so it may be tiny.
     return path
@@ -79,6 +79,7 @@ class _RidgeFits(NamedTuple):
 
 
 def _ridge_path(basis: Basis, ridges: Array, data: LabelledRows, *, axes: Axes) -> tuple[RidgePath, Status]:
+    """Return the result of `ridge_path` and a status. `axes` names the mesh axes that split the rows, if any."""
     dtype = working_dtype(data.x, data.y)
     ridges = ridges.astype(dtype)
     fits, fit_status = _fit_by_svd(axes, basis, ridges, data)
@@ -94,15 +95,18 @@ def _with_errors(
     dtype = weights.dtype
 
     def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
+        """Return the sums over a chunk's `fresh` (not yet counted) rows, and None, which flags no rows as bad."""
         phi, y, row_weight = load_chunk(featurizer(basis, dtype), chunk, fresh, dtype)
         squares = row_weight[:, None] * jnp.square(y - dot(phi, weights))
         one_less_leverage = (1 - leverages_of(phi))[..., None]
         # A leverage of 1, to rounding, means that the row is fitted exactly whatever its label.
-        is_interpolated = one_less_leverage <= 64 * epsilon(phi)
+        is_interpolated = one_less_leverage <= 64 * epsilon(phi)  # The 64 is an empirical margin.
         loo_squares = squares / jnp.square(jnp.where(is_interpolated, 1, one_less_leverage))
         return (squares.sum(1), loo_squares.sum(1), is_interpolated.sum(1, dtype), row_weight.sum()), None
 
-    row_size = max(weights.shape[1], weights[:, 0].size)
+    # A row of a chunk takes m numbers for its features, and r × t for its errors.
+    n_ridges, n_features, n_outputs = weights.shape
+    row_size = max(n_features, n_ridges * n_outputs)
     (squares, loo_squares, n_interpolated, count), _ = sum_rows(terms, data, row_size, axes)
     rms_error = jnp.sqrt(squares / count)
     return _RidgeFits(weights, rms_error, jnp.where(n_interpolated > 0, jnp.inf, jnp.sqrt(loo_squares / count)))

@@ -8,7 +8,8 @@ The prior is N(m₀, A⁻¹), the n rows have the m features Φ and the labels y
 Each row's term in ΦᵀΦ and Φᵀy is multiplied by its *row weight*, which is its sample weight / its noise scale. The
 "prior" is the belief before these rows, and may be an earlier posterior. A *factor* is the upper-triangular R with
 RᵀR = precision. All of these functions run inside compiled code, and most report faults in a `Status`. `axes` names
-the axes of the device mesh along which the rows are split.
+the axes of the device mesh along which the rows are split. `prepare_observations` gives the feature map, and adds to
+the rows' noise any variance that a sparse approximation leaves out.
 """
 
 from typing import NamedTuple
@@ -70,8 +71,8 @@ def _add_one_row(
     """Condition on one row in O(m²), by a step of recursive least squares and a rank-one update of the factor."""
     dtype = prior.mean.dtype
     factor, _ = prior.precision_factor()
-    phi, y, row_weight = load_chunk(featurize, data, None, dtype)
-    mean = prior.penalty(data.n_outputs).mean
+    phi, y, row_weight = load_chunk(featurize, data, fresh=None, dtype=dtype)
+    mean = prior.penalty(data.n_outputs).mean  # This is the prior's mean, with a column for each output.
     whitened = whiten(factor, phi[0])
     noise_precision = prior.beta * row_weight[0]
     remainder = remainder.astype(dtype).reshape(mean.shape)
@@ -97,9 +98,9 @@ def update_low_rank(
     The new rows go after those, and rows of zeros pad the result to `capacity` rows.
     """
     dtype = prior.mean.dtype
-    mean = prior.penalty(data.n_outputs).mean
+    mean = prior.penalty(data.n_outputs).mean  # This is the prior's mean, with a column for each output.
     featurize, data = prepare_observations(model, data, dtype)
-    phi, y, row_weight = load_chunk(featurize, data, None, dtype)
+    phi, y, row_weight = load_chunk(featurize, data, fresh=None, dtype=dtype)
     errors = y - dot(phi, mean)
     inverse_deviation = jnp.sqrt(prior.beta) * jnp.sqrt(row_weight)[:, None]
 
@@ -154,13 +155,13 @@ def log_evidence_of_few_rows(model: Model, prior: WeightDistribution, data: Labe
     labelled `rows`, and its mean must be (m,). No fault is reported.
     """
     featurize, data = prepare_observations(model, data, prior.mean.dtype)
-    phi, y, row_weight = load_chunk(featurize, data, None, prior.mean.dtype)
+    phi, y, row_weight = load_chunk(featurize, data, fresh=None, dtype=prior.mean.dtype)
     inverse_deviation = jnp.sqrt(prior.beta) * jnp.sqrt(row_weight)[:, None]
     whitened = phi / jnp.sqrt(prior.diagonal) if prior.factor is None else whiten(prior.factor, phi)
     rows = inverse_deviation * whitened
     factor = differentiable_qr_factor(rows.T, jnp.eye(len(rows), dtype=rows.dtype))
     scaled_errors = inverse_deviation * (y - dot(phi, prior.mean)[:, None])
     misfit = squared_norms(whiten(factor, scaled_errors.T)).sum()
-    count, log_scales = count_observations(data, prior.mean.dtype, ())
+    count, log_scales = count_observations(data, prior.mean.dtype, axes=())
     per_output = count * jnp.log(prior.beta / (2 * jnp.pi)) - log_scales - log_det(factor)
     return (data.n_outputs * per_output - misfit) / 2

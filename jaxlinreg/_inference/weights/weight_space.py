@@ -60,13 +60,16 @@ class WeightPredictor:
     noise: Array
     status: Status
 
+    # A chunk of any length is efficient.
     least_chunk_rows = 0
 
     @property
     def row_size(self) -> int:
+        """Return how many numbers a row of a chunk takes, which is its number of features."""
         return len(self.mean)
 
     def for_rows(self, count: int) -> Self:
+        """Return this predictor, which suits any number of rows."""
         return self
 
     def features(self, x: Array) -> Array:
@@ -74,20 +77,25 @@ class WeightPredictor:
         return features_flagging_bad_rows(self.basis, x, self.mean.dtype)
 
     def means(self, x: Array) -> Array:
+        """Return φ·w for each row, (n,) or (n, t)."""
         return dot(self.features(x), self.mean)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
+        """Return the means, and the latent variances φᵀSφ, (n,)."""
         phi = self.features(x)
         return dot(phi, self.mean), self.root.variances(phi)
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
+        """Return the Prediction for what `moments` gave, with the noise added."""
         return prediction_of(mean, variance, self.noise)
 
     def covariance(self, x: Array) -> tuple[Array, Array]:
+        """Return the latent covariance, (n, n), and zeros, since no further variance is independent between rows."""
         whitened = self.root.whiten(self.features(x))
         return dot(whitened, whitened.T), jnp.zeros(len(x), self.mean.dtype)
 
     def covariance_with(self, b: Array) -> Callable[[Array], Array]:
+        """Return a function from a chunk of rows to their latent covariances with the rows b."""
         # These are the rows of b's features times the weights' covariance, so a chunk needs one product.
         columns = self.root.unwhiten(self.root.whiten(self.features(b)))
         return lambda a: dot(self.features(a), columns.T)
@@ -123,17 +131,27 @@ class WeightSpace(KeepsPrecision):
     def of(cls, belief: Model | Posterior) -> "WeightSpace":
         """Return the view of a belief, and warn if a float64 posterior is about to be rounded to float32."""
         if isinstance(belief, Model):
-            return cls(belief, _has_proper_diagonal_prior(belief))
+            return cls(belief, allows_low_rank=_has_proper_diagonal_prior(belief))
         if not belief.model._needs_float64:
             warn_if_cut_to_float32(belief.mean)
         low_rank = low_rank_rows_of(belief)
         if low_rank is None:
-            return cls(belief.model, False, belief.mean, belief.ok, belief.factor, belief._remainder)
+            return cls(
+                belief.model,
+                allows_low_rank=False,
+                mean=belief.mean,
+                ok=belief.ok,
+                factor=belief.factor,
+                remainder=belief._remainder,
+            )
         rows = (low_rank.alpha, low_rank.rows)
-        return cls(belief.model, True, belief.mean, belief.ok, rows=rows, n_used=low_rank.n_used)
+        return cls(
+            belief.model, allows_low_rank=True, mean=belief.mean, ok=belief.ok, rows=rows, n_used=low_rank.n_used
+        )
 
     @property
     def _models(self) -> tuple[Model, ...]:
+        """Return the one model, from which `KeepsPrecision` learns whether this view needs float64."""
         return (self.model,)
 
     @property
@@ -142,6 +160,7 @@ class WeightSpace(KeepsPrecision):
 
     @property
     def belief(self) -> Model | Posterior:
+        """Return the Model, or else the Posterior, rebuilt from these fields."""
         if self.mean is None or self.ok is None:
             return self.model
         if self.rows is None:
@@ -158,25 +177,30 @@ class WeightSpace(KeepsPrecision):
 
     @property
     def n_outputs(self) -> int:
+        """Return the number of the mean's columns, which is 1 for a prior."""
         return 1 if self.mean is None or self.mean.ndim == 1 else self.mean.shape[1]
 
     @property
     def has_output_axis(self) -> bool:
+        """Say whether the mean is (m, t)."""
         return self.mean is not None and self.mean.ndim > 1
 
     def output(self, position: int) -> Self:
+        """Return the view with one output's column of the mean, and the same covariance."""
         if self.mean is None or self.mean.ndim == 1:
             return self
         mean, remainder = jax.tree.map(lambda columns: columns[:, position], (self.mean, self.remainder))
         return replace(self, mean=mean, remainder=remainder)
 
     def dtype(self, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
+        """Return float64 if the model needs it, and otherwise the type that these arrays and the precision's set."""
         if self.model._needs_float64:
             return np.dtype(float)
         precision_arrays = (self.factor,) if self.rows is None else self.rows
         return working_dtype(*precision_arrays, *arrays)
 
     def work(self, x: Array, passes: float = 1, picks: int = 0) -> float:
+        """Estimate the arithmetic operations in `passes` passes over x, and in choosing `picks` of its rows."""
         return basis_work(self.basis, x, passes, picks)
 
     def check_label_count(self, count: int) -> None:
@@ -206,7 +230,9 @@ class WeightSpace(KeepsPrecision):
         status = hyperparameter_status(self.model.alpha, beta).flag(~jnp.asarray(self.ok), Fault.FAILED_BELIEF)
         if self.rows is not None:
             alpha, rows = self.rows
-            return WeightDistribution(mean, alpha.astype(dtype), None, beta, status, rows.astype(dtype))
+            return WeightDistribution(
+                mean, diagonal=alpha.astype(dtype), factor=None, beta=beta, status=status, rows=rows.astype(dtype)
+            )
         return WeightDistribution(mean, jnp.zeros(n_weights, dtype), jnp.asarray(self.factor, dtype), beta, status)
 
     def prior_for(self, data: LabelledRows) -> WeightDistribution:
@@ -216,19 +242,23 @@ class WeightSpace(KeepsPrecision):
         return self.weights(data.x, self.dtype(data.x, data.y))
 
     def predictor(self, x: Array) -> WeightPredictor:
+        """Return a predictor for inputs like x, with the basis prepared and a root of the covariance computed."""
         weights = self.weights(x, self.dtype(x))
         root, status = weights.covariance_root()
         basis = prepare_basis(self.basis, weights.mean.dtype)
         return WeightPredictor(basis, weights.mean, root, 1 / weights.beta, status)
 
     def draws(self, key: Array, n_draws: int, x: Array, dtype: np.dtype) -> tuple[Draws, Status]:
+        """Draw functions by drawing their weights. They all share the features, and have no constant added."""
         weights = self.weights(x, dtype)
         root, status = weights.covariance_root()
+        # β is passed only for its dtype, since the arguments of a `Partial` must be arrays or pytrees.
         features = jax.tree_util.Partial(_features_like, prepare_basis(self.basis, dtype), weights.beta)
         drawn = draw_weights(key, n_draws, weights.mean, root)
-        return Draws(features, drawn, jnp.zeros(n_draws, dtype), n_draws), status
+        return Draws(features, weights=drawn, levels=jnp.zeros(n_draws, dtype), set_size=n_draws), status
 
     def log_evidence(self, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
+        """Return the log marginal likelihood of these labels, with this belief as their prior."""
         value, _, status = log_evidence_and_count(self.model, self.prior_for(data), data, axes)
         return value, status
 
@@ -249,6 +279,7 @@ class WeightSpace(KeepsPrecision):
         return self._dense_posterior(data)
 
     def _dense_posterior(self, data: LabelledRows) -> tuple[Posterior, Status]:
+        """Return the posterior in the dense form."""
         arrays, ok, status = run_program(_condition_dense, (self,), (data,), work=self.work(data.x, passes=2))
         posterior = build_unchecked(
             Posterior, model=self.model, mean=arrays.mean, factor=arrays.factor, ok=ok, _remainder=arrays.remainder
@@ -257,11 +288,13 @@ class WeightSpace(KeepsPrecision):
 
     def _low_rank_posterior(self, data: LabelledRows, n_rows: int, n_features: int) -> tuple[Posterior, Status]:
         """Return the posterior in the low-rank form. `n_rows` counts the old rows and the new, without padding."""
+        # This is about the number of operations in a QR decomposition of the rows.
         work = 4 * n_features * n_rows**2
         arrays, ok, status = run_program(_condition_low_rank, (self,), (data,), capacity=padded_size(n_rows), work=work)
         return low_rank_posterior(self.model, arrays.mean, LowRankRows(arrays.alpha, arrays.rows, n_rows), ok), status
 
     def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
+        """Condition on all the rows, and then take each one out in closed form. Raise if conditioning fails."""
         posterior, status = self.conditioned(data)
         status.report(warn_of_rounding=False)
         return run_program(_leave_one_out, (WeightSpace.of(posterior),), (data,), per_row=True, work=self.work(data.x))
@@ -326,12 +359,12 @@ def _leave_one_out(view: WeightSpace, data: LabelledRows, *, axes: Axes) -> tupl
     one_less_leverage = 1 - learnt / (noise + unlearnt)
 
     # A leverage of 1, to rounding, means that this row alone determines some weight, so no other row can predict it.
-    is_lone = one_less_leverage < 16 * epsilon(one_less_leverage)
+    is_lone = one_less_leverage < 16 * epsilon(one_less_leverage)  # The 16 is an empirical margin.
     status = predictor.status.flag_row(first_flagged_over_devices(is_lone, axes), Fault.LONE_ROW)
     status = status.with_condition(max_over_devices(1 / one_less_leverage.min(initial=1), axes))
 
     y = data.y.astype(dtype)
-    per_row = (-1, *[1] * (y.ndim - 1))
-    left_out_mean = y - (y - mean) / one_less_leverage.reshape(per_row)
+    row_shape = (-1, *[1] * (y.ndim - 1))
+    left_out_mean = y - (y - mean) / one_less_leverage.reshape(row_shape)
     left_out_variance = learnt / one_less_leverage + unlearnt
-    return status.poison(prediction_of(left_out_mean, left_out_variance, noise.reshape(per_row))), status
+    return status.poison(prediction_of(left_out_mean, left_out_variance, noise.reshape(row_shape))), status
