@@ -18,7 +18,7 @@ from jax import Array, lax
 from .._runtime.processor import Processor, for_processor
 from .._runtime.status import MAX_RELATIVE_ERROR, Fault, Status
 
-# Up to this many columns, `inner_products` writes its sum out.
+# These settings are empirical. Up to this many columns, `inner_products` writes its sum out.
 _FEW_COLUMNS = 16
 # A product is large if one of its operands has this many entries.
 _LARGE_OPERAND = 2**12
@@ -28,6 +28,7 @@ _MIN_ENTRIES_TO_SPLIT = 2**17
 # A large triangular matrix is split into blocks of about this many columns, which is enough for a fast product.
 _BLOCK_COLUMNS = 256
 _MAX_BLOCKS = 6
+# `condition_number` takes this many steps.
 _INVERSE_ITERATIONS = 3
 
 
@@ -89,6 +90,7 @@ def inner_products(a: Array, b: Array) -> Array:
     return functools.reduce(jnp.add, (a[:, j, None] * column for j, column in enumerate(contiguous_columns(b))))
 
 
+# The derivatives in a and in b are plain products. Each rule takes its tangent, the result, a and b.
 inner_products.defjvps(lambda d_a, _, a, b: dot(d_a, b.T), lambda d_b, _, a, b: dot(a, d_b.T))
 
 
@@ -178,7 +180,7 @@ def covariance_from(factor: Array) -> Array:
         root = invert_factor(factor)
         return dot(root, root.T)
     top_left = invert_factor(factor[:half, :half])
-    right = back_substitute(factor, jnp.eye(m, m - half, -half, dtype=factor.dtype))
+    right = back_substitute(factor, jnp.eye(m, m - half, k=-half, dtype=factor.dtype))
     return dot(right, right.T).at[:half, :half].add(dot(top_left, top_left.T))
 
 
@@ -210,7 +212,8 @@ def add_row(factor: Array, whitened: Array, weight: Array) -> Array:
     def updated_factor(processor: Processor) -> Array:
         if processor is Processor.CPU:  # A loop over the rows is five times faster there.
             terms = factor, whitened, row_scales, tail_scales
-            return lax.scan(next_row_up, jnp.zeros_like(whitened), terms, reverse=True)[1]
+            _, new_rows = lax.scan(next_row_up, jnp.zeros_like(whitened), terms, reverse=True)
+            return new_rows
         tail_sums = lax.cumsum(whitened[:, None] * factor, axis=0, reverse=True)
         return row_scales[:, None] * factor + tail_scales[:, None] * tail_sums
 
@@ -252,6 +255,6 @@ def factor_status(factor: Array, condition: Array | None = None, converged: Arra
         condition = condition_number(factor)
     relative_pivots = jnp.nan_to_num(jnp.diagonal(factor) / _column_lengths(factor))
     is_singular = (condition * epsilon(factor) > MAX_RELATIVE_ERROR) | ~jnp.asarray(converged)
-    status = Status(jnp.int32(Fault.NONE), jnp.int32(0), condition)
+    status = Status(fault=jnp.int32(Fault.NONE), detail=jnp.int32(0), condition=condition)
     status = status.flag(jnp.isinf(factor).any(), Fault.OVERFLOW)
     return status.flag(is_singular, Fault.DEPENDENT, relative_pivots.argmin())

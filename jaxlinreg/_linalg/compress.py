@@ -51,7 +51,7 @@ def compress(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes:
     """
     if len(data.x) <= max(m, _FEW_ROWS):
         return _compress_by_householder(featurize, data, m, dtype, axes)
-    no_penalty = Penalty(jnp.zeros(m, dtype), None, jnp.zeros((m, data.n_outputs), dtype))
+    no_penalty = Penalty(ridge=jnp.zeros(m, dtype), root=None, mean=jnp.zeros((m, data.n_outputs), dtype))
     fit = solve(featurize, data, no_penalty, axes)
     keeps_half_the_digits = fit.status.ok & (fit.status.condition < float(jnp.finfo(dtype).eps) ** -0.5)
     return lax.cond(
@@ -63,10 +63,13 @@ def compress(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes:
 
 def _compress_by_householder(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes: Axes) -> Compressed:
     """Compress by the QR of each chunk, stacked under the R of the chunks before it."""
-    offset = first_row_number(len(data.x), axes)
+    offset = first_row_number(len(data.x), axes)  # This is where this device's rows begin among all the rows.
 
     def weighted_rows(chunk: LabelledRows, fresh: Array | None, start: Array) -> tuple[Array, Array, Array]:
-        """Return a chunk's W½[Φ y], its total weight, and the number of its first bad row."""
+        """Return a chunk's W½[Φ y], its total weight, and the number of its first bad row, or `NO_ROW`.
+
+        `fresh` marks the rows that no earlier chunk has counted, or is None for all. `start` is the chunk's position.
+        """
         phi, y, weight = load_chunk(featurize, chunk, fresh, dtype)
         rows = jnp.concatenate([phi, y], axis=1)
         return (
@@ -81,11 +84,11 @@ def _compress_by_householder(featurize: Featurize, data: LabelledRows, m: int, d
         return qr_factor(factor, rows), count + chunk_count, jnp.minimum(bad_row, chunk_bad_row)
 
     if len(data.x) <= m and not axes:  # These are few enough already.
-        rows, count, bad_row = weighted_rows(data, None, offset)
+        rows, count, bad_row = weighted_rows(data, fresh=None, start=offset)
     else:
         n_columns = m + data.n_outputs
         empty = jnp.zeros((n_columns, n_columns), dtype), jnp.zeros((), dtype), jnp.int32(NO_ROW)
-        rows, count, bad_row = fold_rows(add_chunk, empty, data, m)
+        rows, count, bad_row = fold_rows(add_chunk, empty, data, row_size=m)
         if axes:
             rows = qr_factor(all_gather(rows, axes))
     count = sum_over_devices(count, axes)

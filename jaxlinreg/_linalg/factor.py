@@ -32,6 +32,7 @@ from .algebra import (
     whiten,
 )
 
+# These settings are empirical. `repeated_cholesky` gives up after this many passes.
 _MAX_PASSES = 8
 # A Cholesky that breaks down is tried again with a shift of the diagonal, which grows by this factor each time.
 _SHIFT_GROWTH = 8

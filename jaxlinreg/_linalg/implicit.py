@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from .algebra import dot
 
-# A point counts as stationary if no entry of Newton's step from it is as large as this.
+# A point counts as stationary if no entry of Newton's step from it is as large as this empirical limit.
 _MAX_NEWTON_STEP = 0.05
 
 
@@ -37,6 +37,7 @@ def _optimum(objective: Callable[..., Array], point: Array, value: Array, inputs
 
 @_optimum.defjvp
 def _optimum_jvp(objective: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """Apply the module's formulas. Only the inputs' tangents count, and not those of the point or the value."""
     point, value = _optimum(objective, *primals)
     _, _, inputs = primals
     _, _, d_inputs = tangents

@@ -17,7 +17,7 @@ from .._runtime.processor import Processor, for_processor
 
 T = TypeVar("T")
 
-# A buffer of up to this many rows is always taken whole.
+# These settings are empirical. A buffer of up to this many rows is always taken whole.
 _SMALL_BUFFER = 512
 # There are at most this many lengths. Their step is at least `_MIN_STEP`, and a multiple of `_STEP_MULTIPLE`.
 _MAX_BRANCHES = 8
@@ -38,7 +38,7 @@ def leading_step(size: int) -> int:
     """
     if size <= _SMALL_BUFFER:
         return size
-    n_multiples = -(-size // (_MAX_BRANCHES * _STEP_MULTIPLE))
+    n_multiples = -(-size // (_MAX_BRANCHES * _STEP_MULTIPLE))  # This rounds up.
     return max(n_multiples * _STEP_MULTIPLE, _MIN_STEP)
 
 

@@ -23,6 +23,7 @@ T = TypeVar("T")
 _STALL_GRADIENT = 1e-2
 # L-BFGS estimates the curvature from this many of its last steps.
 _MEMORY = 20
+# A line search tries at most this many points, which is SciPy's default.
 _LINE_SEARCH_STEPS = 20
 
 
@@ -40,7 +41,7 @@ class Stopping(NamedTuple):
         small_gradient: such a step is idle if the gradient's norm is then no more than this.
         absolute_error: the part of the value's rounding error that is fixed.
         relative_error: the rest of that error, as a share of the value.
-        patience: it stops after this many idle steps in a row.
+        patience: it stops after this many idle steps in a row. The default is empirical.
     """
 
     max_steps: Numbers
@@ -98,7 +99,7 @@ class Descent(NamedTuple):
     @classmethod
     def starting_at(cls, start: Iterate) -> Self:
         """Return the state before any step."""
-        return cls(start, start, np.int32(0), np.int32(0))
+        return cls(best=start, latest=start, steps=np.int32(0), idle_steps=np.int32(0))
 
     def after_step(self, new: Iterate, stopping: Stopping) -> "Descent":
         """Return the state after a step to a new iterate."""

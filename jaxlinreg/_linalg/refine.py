@@ -20,13 +20,14 @@ from .._runtime.devices import Axes
 from .algebra import crossprod, dot, solve_precision
 from .solve import Featurize, Solution, load_chunk
 
-# Up to this condition number the unrefined solution is just as accurate.
+# Up to this condition number the unrefined solution is just as accurate. The number is empirical.
 _WELL_CONDITIONED = 30
 
 
 def _power_of_two_above(values: Array) -> Array:
     """Return a power of two for each column that exceeds the size of all its entries. Scaling by it rounds nothing."""
-    return jnp.ldexp(jnp.ones((), values.dtype), jnp.frexp(jnp.abs(values).max(0, initial=0))[1])
+    _, exponents = jnp.frexp(jnp.abs(values).max(0, initial=0))
+    return jnp.ldexp(jnp.ones((), values.dtype), exponents)
 
 
 def _high_and_low(values: Array, bits: int) -> tuple[Array, Array]:
@@ -63,7 +64,7 @@ def refined_mean(featurize: Featurize, data: LabelledRows, ridge: Array, solutio
         return (exact_part + small_part) * column_scale[:, None], None
 
     def correction() -> Array:
-        correlation, _ = sum_rows(chunk_correlation, data, len(mean), axes)
+        correlation, _ = sum_rows(chunk_correlation, data, row_size=len(mean), axes=axes)
         step = solve_precision(factor, correlation - ridge[:, None] * mean)
         return jnp.where(jnp.isfinite(step).all(0), step, 0)
 

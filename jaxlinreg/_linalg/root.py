@@ -9,7 +9,7 @@ That is S ← S − uuᵀ with the *downdate* u = Wd (docs/methods.md, "How sele
 has chosen, and then observes in this way. Here d is called a whitened downdate, and g its *multiplier*. Using a root
 takes matrix products only, and no triangular solve, which an accelerator would run slowly.
 
-`DenseRoot` and `LowRankRoot` have the same methods, which are documented on the first. A *factor* is the
+`DenseRoot` and `LowRankRoot` have the same methods, which are documented in full on the first. A *factor* is the
 upper-triangular R with RᵀR = S⁻¹.
 """
 
@@ -35,6 +35,7 @@ from .factor import orthonormalise, with_factor_derivatives
 
 # Below this many features, m² costs too little for a low-rank root to pay.
 MANY_FEATURES = 512
+# `factor_of_rows` takes at least this many columns at a time. The number is empirical.
 _MIN_BLOCK_COLUMNS = 128
 
 
@@ -93,7 +94,9 @@ class RootUpdate:
 
 def write_rows(buffer: Array, rows: Array, slot: Array) -> Array:
     """Return a buffer with a row, or a block of rows, written into it from the position `slot` on."""
-    return lax.dynamic_update_slice_in_dim(buffer, rows.reshape(-1, *buffer.shape[1:]).astype(buffer.dtype), slot, 0)
+    return lax.dynamic_update_slice_in_dim(
+        buffer, rows.reshape(-1, *buffer.shape[1:]).astype(buffer.dtype), slot, axis=0
+    )
 
 
 def zero_after(rows: Array, count: Array) -> Array:
@@ -203,14 +206,14 @@ class LowRankRoot:
         """
         scale = lax.rsqrt(precision)
         if len(rows) == 0:
-            return cls(scale, rows, rows, rows)
+            return cls(scale, downdates=rows, multipliers=rows, rows=rows)
         whitened_downdates, inverse_factor = whitened_downdates_and_inverse(rows * scale)
         multipliers = whiten(inverse_factor + jnp.eye(len(rows), dtype=rows.dtype), whitened_downdates.T).T
         return cls(scale, whitened_downdates * scale, multipliers, rows)
 
     @property
     def rescoring_cost(self) -> int:
-        # `whiten` takes two products, one with the downdates and one with the multipliers.
+        """Return the cost of `whiten`'s two products, one with the downdates and one with the multipliers."""
         return 2 * len(self.downdates)
 
     @property
@@ -219,14 +222,18 @@ class LowRankRoot:
         return factor_of_rows(jnp.square(1 / self.scale), self.rows)
 
     def whiten(self, phi: Array) -> Array:
+        """Return φW for each row of features, without forming W."""
         return phi * self.scale - dot(dot(phi, self.downdates.T), self.multipliers)
 
+    # This root is never triangular, so it has no cheaper product.
     whiten_triangular = whiten
 
     def unwhiten(self, z: Array) -> Array:
+        """Return zWᵀ, without forming W."""
         return z * self.scale - dot(dot(z, self.multipliers.T), self.downdates)
 
     def variances(self, phi: Array) -> Array:
+        """Return φᵀSφ for each row, even after updates."""
         # Subtracting from the prior's variances would take half the work, and lose twice the digits.
         return squared_norms(self.whiten(phi))
 
@@ -238,6 +245,7 @@ class LowRankRoot:
         return replace(self, downdates=jnp.pad(self.downdates, padding), multipliers=jnp.pad(self.multipliers, padding))
 
     def updated(self, update: RootUpdate, downdates: Array, slot: Array) -> Self:
+        """Return the root with the update's rows written after those of the `rows` and of `slot` earlier picks."""
         slot += len(self.rows)
         return replace(
             self,
@@ -291,10 +299,10 @@ def factor_of_rows(precision: Array, rows: Array) -> Array:
 
     def eliminate_block(remaining: Array, start: Array) -> tuple[Array, Array]:
         diagonal_block = jnp.diag(lax.dynamic_slice_in_dim(diagonal, start, block_size))
-        block = jnp.concatenate([lax.dynamic_slice_in_dim(remaining, start, block_size, 1), diagonal_block])
+        block = jnp.concatenate([lax.dynamic_slice_in_dim(remaining, start, block_size, axis=1), diagonal_block])
         q, triangle = jnp.linalg.qr(block, mode="complete")
         rotated = jnp.where(columns >= start + block_size, crossprod(q[:n_rows], remaining), 0)
-        finished = lax.dynamic_update_slice_in_dim(rotated[:block_size], triangle[:block_size], start, 1)
+        finished = lax.dynamic_update_slice_in_dim(rotated[:block_size], triangle[:block_size], start, axis=1)
         return rotated[block_size:], jnp.sign(jnp.diagonal(triangle)[:, None]) * finished
 
     padded_rows = jnp.pad(lax.stop_gradient(rows), ((0, 0), (0, padding)))

@@ -139,11 +139,12 @@ def _factorise(
         """Return both sides of the normal equations, for the rows Φ, or for the whitened rows ΦR⁻¹ given a factor R."""
 
         def chunk_moments(chunk: LabelledRows, fresh: Array | None) -> Any:
+            """Return a chunk's terms of both sides, and None for its bad rows, which `solve` finds later."""
             phi, y, weight = lax.stop_gradient(load_chunk(featurize, chunk, fresh, dtype))
             rows = phi if factor is None else whiten(factor, phi)
             return (gram(rows * weight[:, None], rows), crossprod(y * weight[:, None], rows).T), None
 
-        (matrix, right_side), _ = sum_rows(chunk_moments, data, m, axes)
+        (matrix, right_side), _ = sum_rows(chunk_moments, data, row_size=m, axes=axes)
         if factor is None:
             matrix += jnp.diag(penalty.ridge)
             right_side += penalty.times(penalty.mean)
@@ -180,6 +181,7 @@ def solve(featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes
         return gram_carrier(lax.cond(was_repeated, lambda: whiten(constant_factor, rows), lambda: rows), weight)
 
     def chunk_sums(chunk: LabelledRows, fresh: Array | None) -> Any:
+        """Return a chunk's terms of the four sums below, and a mask of its bad rows."""
         phi, y, weight = load_chunk(featurize, chunk, fresh, dtype)
         errors = y - dot(phi, guess)
         weighted = errors * weight[:, None]
@@ -187,7 +189,7 @@ def solve(featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes
         return sums, mark_unusable_rows(errors, weight)
 
     # With the errors e = y − Φ guess, the correlation is ΦᵀWe and the residual is eᵀWe.
-    (carrier, correlation, residual, count), bad_row = sum_rows(chunk_sums, data, m, axes)
+    (carrier, correlation, residual, count), bad_row = sum_rows(chunk_sums, data, row_size=m, axes=axes)
 
     # Give the factor its derivatives, with respect to the data and the penalty.
     carrier += carrier_of(identity, penalty.ridge)

@@ -16,6 +16,7 @@ from .algebra import crossprod, whiten
 
 T = TypeVar("T")
 
+# This size is empirical.
 TILE = 512
 
 
@@ -26,7 +27,7 @@ def tile_of(rows: T, number: Array) -> T:
 
 def over_tiles(n_used: Array, step: Callable[[Array, T], T], state: T) -> T:
     """Apply state = step(number, state) for each tile that holds one of the first `n_used` rows, and return it."""
-    n_tiles = -(-n_used // TILE)
+    n_tiles = -(-n_used // TILE)  # This rounds up.
     return lax.fori_loop(jnp.int32(0), n_tiles, step, state)
 
 
@@ -47,7 +48,7 @@ def tiled_forward_substitution(factor: Array, rows_at: Callable[[Array], Array],
 
         remainder = lax.fori_loop(jnp.int32(0), number, subtract_tile, rows_at(number))
         tile = whiten(_block(factor, number, number), remainder.T).T
-        return lax.dynamic_update_slice_in_dim(solved, tile, number * TILE, 0)
+        return lax.dynamic_update_slice_in_dim(solved, tile, number * TILE, axis=0)
 
     n_columns = jax.eval_shape(rows_at, jnp.int32(0)).shape[1]
     return over_tiles(n_used, solve_tile, jnp.zeros((len(factor), n_columns), factor.dtype))
