@@ -51,7 +51,7 @@ class DuplicateGroups:
         `runs` holds the inputs of the past and pending runs as numbers, (runs, d). With `repeats`, duplicates are
         welcome, so only the implausible rows start out deferred.
         """
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore"):  # A run may be too large for the type that the pool was hashed in.
             run_keys = _as_keys(hashes_of(np.ascontiguousarray(runs, scan.hash_dtype)))
         defers_duplicates = not repeats and _has_duplicates(scan, run_keys)
         is_implausible = scan.is_usable & ~scan.is_plausible
@@ -82,8 +82,8 @@ def _has_duplicates(scan: PoolScan, run_keys: np.ndarray) -> bool:
     """Say whether a usable row of the pool equals another, or a run. Runs that only repeat each other do not count."""
     run_keys = np.unique(run_keys)
     if is_on_an_accelerator(scan.hashes):
-        run_hashes = padded_rows(run_keys.view(np.uint32).reshape(-1, 2), 0, _PADDED_RUNS)
-        is_run = padded_rows(np.ones(len(run_keys), bool), False, _PADDED_RUNS)
+        run_hashes = padded_rows(run_keys.view(np.uint32).reshape(-1, 2), filler=0, at_least=_PADDED_RUNS)
+        is_run = padded_rows(np.ones(len(run_keys), bool), filler=False, at_least=_PADDED_RUNS)
         return bool(run_program(_has_equal_hashes, (run_hashes, is_run), (scan.hashes, scan.is_usable)))
     keys = np.sort(np.concatenate([_as_keys(scan.hashes)[scan.is_usable], run_keys]))
     return bool((keys[1:] == keys[:-1]).any())

@@ -6,7 +6,7 @@ column. "Inputs" in docs/methods.md describes the result. The inputs arrive *enc
 is 1 there. An *embedding* is a group of columns that hold one vector, such as a text's. The default model is a linear
 *trend* plus a kernel, whose length scales are called *widths*.
 
-Everything here runs on the host, in NumPy.
+Everything here runs on the host, in NumPy. The thresholds are empirical unless a comment derives them.
 """
 
 import dataclasses
@@ -97,6 +97,7 @@ def sample_size(n_columns: int) -> int:
 def skewness(values: np.ndarray) -> np.ndarray:
     """Return the sample skewness along the first axis: the third central moment / the standard deviation cubed."""
     centred = values - values.mean(0)
+    # The floor gives a constant column a skewness of 0.
     return (centred * centred * centred).mean(0) / np.maximum(values.std(0) ** 3, 1e-300)
 
 
@@ -155,7 +156,8 @@ class Preprocessing:
         first_columns = self.kept.copy()
         for columns in self.schema.embeddings:
             first_columns[np.isin(self.kept, columns)] = columns[0]
-        return np.unique(first_columns, return_inverse=True)[1]
+        _, indices = np.unique(first_columns, return_inverse=True)
+        return indices
 
     @property
     def is_embedded(self) -> np.ndarray:
@@ -177,7 +179,8 @@ class Preprocessing:
     def flag_positions(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the positions, among the kept columns, of the flags and of the columns whose gaps they mark."""
         flagged = np.array(self.flagged, int)
-        flags = len(self.schema.levels) + np.arange(len(flagged))
+        n_encoded_columns = len(self.schema.levels)
+        flags = n_encoded_columns + np.arange(len(flagged))
         is_kept = np.isin(flags, self.kept) & np.isin(flagged, self.kept)
         return self.kept.searchsorted(flags[is_kept]), self.kept.searchsorted(flagged[is_kept])
 
@@ -193,7 +196,7 @@ class Preprocessing:
             n_levels = len(column_codes) if is_in_trend else 0
             codes[column] = column_codes[:n_levels]
             shares[column] = self.shares[column][:n_levels]
-        return Linear(1.0, codes, shares)
+        return Linear(width=1.0, levels=codes, shares=shares)
 
     def input_warp(self) -> InputWarp | None:
         """Return the warp that takes the skew out of numeric columns, such as doses, or None if none needs it."""
@@ -217,7 +220,8 @@ class Preprocessing:
     def before_basis(self, basis: Basis) -> Basis:
         """Put the preprocessing in front of a basis of the standardised inputs, so that it takes encoded inputs."""
         basis = Rescaled(basis, self.shift, self.scale)
-        if len(self.kept) < len(self.schema.levels) + len(self.flagged):
+        n_encoded_columns = len(self.schema.levels)
+        if len(self.kept) < n_encoded_columns + len(self.flagged):
             basis = Columns(basis, self.kept.tolist())
         return basis if self.fill_values is None else Filled(basis, self.fill_values, self.flagged)
 
@@ -256,13 +260,15 @@ def fit_preprocessing(
     kept = np.flatnonzero(varies)
     if len(kept) == 0:
         # A kernel needs some column, so the first is kept, at a scale that makes every value almost zero.
+        first_column = np.zeros(1, int)
         sample = np.zeros((len(sample), 1))
-        shift, scale = sample[0], np.full(1, _IGNORED_COLUMN_SCALE)
-        return Preprocessing(schema, fill, flagged, np.zeros(1, int), shift, scale, sample, unlabelled, {}, {})
+        shift, scale = np.zeros(1), np.full(1, _IGNORED_COLUMN_SCALE)
+        return Preprocessing(schema, fill, flagged, first_column, shift, scale, sample, unlabelled, codes={}, shares={})
     sample, span = sample[:, kept], span[kept]
 
     # Codes are compared in float32, as the bases and kernels compare them.
     codes = {int(kept.searchsorted(j)): np.array(schema.codes[j], np.float32) for j in schema.categories if varies[j]}
+    # This raises if the trend would have too many features. The text names it in the error.
     check_feature_count(len(kept) + sum(map(len, codes.values())) + 1, "A linear model of these columns and levels")
     shares = {j: (sample[:, j, None].astype(np.float32) == codes[j]).mean(0) for j in codes}
 

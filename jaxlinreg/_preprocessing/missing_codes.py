@@ -3,7 +3,8 @@
 Such a *missing code* is known by its value alone, in one of two ways. Either it is *huge*, which means that it dwarfs
 most of the distinct values. Or it is *conventional*, such as 999, and lies far outside the *ordinary* values, which are
 neither huge nor conventional. Only distinct values are compared, so a missing code is found however many rows hold it.
-docs/fit.md gives the policy, under "Doubtful values". The *size* of a number is its absolute value.
+docs/fit.md gives the policy, under "Doubtful values". The *size* of a number is its absolute value. The
+thresholds are empirical.
 """
 
 import numpy as np

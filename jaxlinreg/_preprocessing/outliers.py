@@ -2,7 +2,7 @@
 
 The mean and covariance are first estimated from the central half of the rows, by the concentration steps of the minimum
 covariance determinant (Rousseeuw and Van Driessen, Technometrics 41, 1999). Ordinary rows are then let back in. All of
-this runs in NumPy, on a slice of the pool at a time.
+this runs in NumPy, on a slice of the pool at a time. The thresholds are empirical unless a comment derives them.
 """
 
 from collections.abc import Callable
@@ -16,11 +16,15 @@ from .._runtime.errors import OutlierWarning, warn
 from .._runtime.types import ArrayLike, Sliceable
 from ..design._terms import find_mixture
 
+# The mean and covariance come from at most this many rows.
 _SAMPLE_ROWS = 20_000
+# A slice holds about this many numbers.
 _SLICE_ENTRIES = 2**22
+# A wider pool is refused, since its covariance has a number for each pair of columns.
 _MAX_COLUMNS = 4096
 # With more columns than this, checking the picks (the selected rows) would take longer than selecting them.
 _MAX_COLUMNS_TO_CHECK_PICKS = 512
+# Each step estimates the mean and covariance again from the half of the rows that is nearest.
 _CONCENTRATION_STEPS = 3
 # This is about the standard deviation of a standard normal vector's length, in any dimension.
 _NORMAL_SPREAD = 0.5**0.5
@@ -48,7 +52,7 @@ def outliers(pool: Sliceable | ArrayLike, *, threshold: float = 8.0) -> np.ndarr
     >>> jlr.diagnostics.outliers([1.0, 2.0, 3.0, 2.5, 1.5, 90.0]).tolist()
     [False, False, False, False, False, True]
     """
-    source = Source(pool, "pool")
+    source = Source(pool, name="pool")
     threshold = float(as_parameter(threshold, "threshold", ndim=(0,), must_be="positive"))
     n, d = source.shape
     if d > _MAX_COLUMNS:
@@ -117,15 +121,15 @@ def _rescaling_for(sample: np.ndarray) -> _RowFunction:
     least_positive = sample.min(0, where=sample > 0, initial=np.inf)
     is_logged = _spans_orders_of_magnitude(sample, least_positive)
     stand_in_for_zero = least_positive[is_logged] / 10
-    components = find_mixture(sample, share=0.9)
-    total = np.median(sample[:, components].sum(1))
+    mixture_columns = find_mixture(sample, share=0.9)
+    total = np.median(sample[:, mixture_columns].sum(1))
 
     def transform(rows: np.ndarray) -> np.ndarray:
-        blends = rows[:, components]
+        blends = rows[:, mixture_columns]
         is_valid_blend = (np.abs(blends.sum(1) - total) <= 0.05 * total) & (blends >= 0).all(1)
         rows = rows.copy()
         rows[:, is_logged] = np.log(np.where(rows[:, is_logged] == 0, stand_in_for_zero, rows[:, is_logged]))
-        rows[:, components] = np.where(is_valid_blend, 0, np.nan)[:, None]
+        rows[:, mixture_columns] = np.where(is_valid_blend, 0, np.nan)[:, None]
         return rows
 
     return transform

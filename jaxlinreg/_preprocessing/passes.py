@@ -32,6 +32,7 @@ Summary = TypeVar("Summary")
 # This is a rough count of the operations for one row, as when a kernel compares it with a few thousand labelled rows.
 # `run_program` uses the total, its `work`, to decide how much time XLA should spend on optimising the program.
 _WORK_PER_ROW = 2.5e6
+# `_rows_per_block` says why blocks are small. The number is empirical.
 _MAX_BLOCK_ROWS = 2**15
 
 
@@ -77,7 +78,7 @@ def run_over_pool(
         rows = _read_block(source, block, mask[block])
         return launch(
             as_array(padded_rows(rows, at_least=padded_length), source.name),
-            padded_rows(mask[block], False, padded_length),
+            padded_rows(mask[block], filler=False, at_least=padded_length),
             *(padded_rows(array[block], at_least=padded_length) for array in per_row),
         )
 
@@ -95,7 +96,8 @@ def _rows_per_block(source: Source) -> int:
     again. Small blocks have the same shape both times, so the program is compiled once.
     """
     power_of_two = 2 ** (source.block_rows.bit_length() - 1)
-    return max(min(power_of_two, _MAX_BLOCK_ROWS), padded_size(1))
+    least_padded_size = padded_size(1)
+    return max(min(power_of_two, _MAX_BLOCK_ROWS), least_padded_size)
 
 
 def _read_block(source: Source, block: slice, mask: np.ndarray) -> np.ndarray:

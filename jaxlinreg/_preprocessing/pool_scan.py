@@ -59,11 +59,11 @@ class _RowChecks(NamedTuple):
     hashes: Numbers
     is_usable: Numbers
     is_blank: Numbers
-    has_code: Numbers
+    has_missing_code: Numbers
 
     @property
     def is_plausible(self) -> Numbers:
-        return self.is_usable & ~self.is_blank & ~self.has_code
+        return self.is_usable & ~self.is_blank & ~self.has_missing_code
 
 
 def scan_pool(
@@ -94,11 +94,12 @@ def scan_pool(
         # show on the next pass, once the rows with the first are excluded.
         seen_rows = np.concatenate([seen_rows, sample, [extent.low, extent.high]])
         next_bounds = missing_code_bounds(seen_rows, categories)
-        next_dtype = hash_dtype if erased_column(sample) is None else default_float()
+        float32_suffices = erased_column(sample) is None
+        next_dtype = hash_dtype if float32_suffices else default_float()
         if np.array_equal(next_bounds, bounds) and next_dtype == hash_dtype:
             break
         bounds, hash_dtype = next_bounds, next_dtype
-    _warn_of_codes(np.flatnonzero(checks.is_usable & checks.has_code))
+    _warn_of_missing_codes(np.flatnonzero(checks.is_usable & checks.has_missing_code))
     summary = PoolSummary(sample, extent, int(checks.is_usable.sum()))
     return PoolScan(summary, checks.is_usable, is_plausible, bounds, checks.hashes, hash_dtype)
 
@@ -115,11 +116,11 @@ def _scan_once(
             _scan_block, bounds, pool, mask, takes_missing=takes_missing, hash_dtype=hash_dtype
         )
         block_maxima = jax.device_get(block_maxima)
-        checks = _RowChecks(checks.hashes, *map(on_host, (checks.is_usable, checks.is_blank, checks.has_code)))
+        checks = _RowChecks(checks.hashes, *map(on_host, (checks.is_usable, checks.is_blank, checks.has_missing_code)))
     else:
         rows = pool.read(0, len(mask))
         rows = np.ascontiguousarray(rows, working_dtype(rows))
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore"):  # A value may be too large for `hash_dtype`.
             checks = _check_rows(rows, mask, bounds, takes_missing, hash_dtype)
         block_maxima = [_column_maxima(rows, checks.is_plausible)]
     return checks, Extent.joined([Extent(-minus_low, high, gaps > 0) for minus_low, high, gaps in block_maxima])
@@ -142,7 +143,9 @@ def _scan_block(
         return jnp.maximum(maxima, _column_maxima(rows.astype(dtype), is_plausible))
 
     checks = map_rows(check_chunk, x, mask, row_size=n_columns)
-    maxima = fold_rows(add_chunk, jnp.full((3, n_columns), -jnp.inf, dtype), (x, checks.is_plausible), n_columns)
+    maxima = fold_rows(
+        add_chunk, jnp.full((3, n_columns), -jnp.inf, dtype), (x, checks.is_plausible), row_size=n_columns
+    )
     return checks, max_over_devices(maxima, axes)
 
 
@@ -151,8 +154,8 @@ def _check_rows(rows: Numbers, mask: Numbers, bounds: Numbers, takes_missing: bo
     xp = rows.__array_namespace__()
     is_accepted = ~xp.isinf(rows) if takes_missing else xp.isfinite(rows)
     is_usable = mask & is_accepted.all(1)
-    has_code = ((rows < bounds[0]) | (rows > bounds[1])).any(1)
-    return _RowChecks(hashes_of(rows.astype(hash_dtype)), is_usable, xp.isnan(rows).all(1), has_code)
+    has_missing_code = ((rows < bounds[0]) | (rows > bounds[1])).any(1)
+    return _RowChecks(hashes_of(rows.astype(hash_dtype)), is_usable, xp.isnan(rows).all(1), has_missing_code)
 
 
 def _column_maxima(rows: Numbers, is_plausible: Numbers) -> Numbers:
@@ -167,7 +170,7 @@ def _column_maxima(rows: Numbers, is_plausible: Numbers) -> Numbers:
     )
 
 
-def _warn_of_codes(positions: np.ndarray) -> None:
+def _warn_of_missing_codes(positions: np.ndarray) -> None:
     """Warn that the rows of the pool at these positions, if there are any, hold missing codes."""
     if len(positions):
         warn(

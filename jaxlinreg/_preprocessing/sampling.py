@@ -3,6 +3,7 @@
 import numpy as np
 
 # This is mixed into every seed. From a plain seed, the draws could be the very numbers that made the caller's rows.
+# Its value is arbitrary.
 _SEED_SALT = 0x9E3779B9
 
 

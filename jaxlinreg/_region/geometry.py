@@ -9,7 +9,7 @@ Below, d is the number of inputs. Both classes give a search the same things:
 
 `Region` gives a polytope *linear limits* (or just limits), which are inequalities on the inputs, and perhaps a
 *mixture*, which is some inputs that must sum to a total. A *fixed* input is one whose low bound equals its high bound.
-`uniforms` are random numbers in [0, 1).
+`uniforms` are random numbers in [0, 1). The counts of points and steps, and the caps on step sizes, are empirical.
 """
 
 import itertools
@@ -40,7 +40,7 @@ _TOLERANCE = 1e-9
 class Cube:
     """The whole unit cube."""
 
-    longest_step: ClassVar[float] = 1e4
+    longest_step: ClassVar[float] = 1e4  # `nearest` is exact from any distance, so steps may be long
 
     def reference_points(self, d: int, use_sobol: bool) -> np.ndarray:
         """Return the spread points, which are a Sobol sequence or else random, and then the landmarks."""
@@ -149,9 +149,10 @@ class Polytope:
         """Move points that are inside towards their destinations, as far as the equations and inequalities allow."""
         steps = self._along_plane(destinations - points)
         normals = self.normals.astype(points.dtype)
-        slack = self.offsets.astype(points.dtype) - dot(points, normals.T)
         # `slack` is each point's distance from each face, and `approach` is how much of it the whole step would use.
+        slack = self.offsets.astype(points.dtype) - dot(points, normals.T)
         approach = dot(steps, normals.T)
+        # A step that runs along a face, to rounding, is not held back by it.
         is_harmless = approach <= 4 * jnp.finfo(approach.dtype).eps
         allowed_shares = jnp.where(is_harmless, 1, slack.clip(0) / jnp.where(is_harmless, 1, approach))
         return points + steps * allowed_shares.min(-1, keepdims=True, initial=1)
@@ -176,7 +177,8 @@ def build_polytope(
     normals, offsets = inequalities
 
     def lowest_corner(direction: np.ndarray) -> np.ndarray:
-        solution = linprog(direction, normals, offsets, bounds=(None, None), method="highs-ds")
+        """Return a corner that minimises direction·x. The dual simplex method always ends at a corner."""
+        solution = linprog(direction, A_ub=normals, b_ub=offsets, bounds=(None, None), method="highs-ds")
         if solution.x is None:
             raise _empty_region_error(bounds, mixture)
         return solution.x
@@ -207,7 +209,7 @@ def _all_limits(
     if limits is None:
         a, b = np.zeros((0, d)), np.zeros(0)
     else:
-        a, b = (host_array(part, "limits") for part in limits)
+        a, b = (host_array(part, name="limits") for part in limits)
     a, b = np.atleast_2d(a).astype(float), np.atleast_1d(b).astype(float)
     if a.shape != (len(b), d) or not np.isfinite(np.column_stack([a, b])).all():
         raise ValueError(f"Expected finite limits (a, b) of shapes (l, {d}) and (l,); got {a.shape} and {b.shape}.")
@@ -276,6 +278,7 @@ def _hit_and_run(corners: np.ndarray, faces: _Inequalities, rng: np.random.Gener
         lines = heads - tails
         approach = lines @ faces.normals.T
         slack = (faces.offsets - points @ faces.normals.T).clip(0)
+        # Each line is followed both ways to the nearest face. A face that is parallel to it, to rounding, is ignored.
         distances = slack / np.where(np.abs(approach) > 1e-12, approach, 1)
         forward = distances.min(1, where=approach > 1e-12, initial=1)
         backward = distances.max(1, where=approach < -1e-12, initial=-1)
