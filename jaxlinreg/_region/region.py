@@ -41,7 +41,7 @@ class Region:
     """
 
     bounds: Array
-    # The set itself, in the unit cube.
+    # The set itself, in the unit cube: a `Cube` for a plain box, and otherwise a `Polytope`.
     _geometry: Cube | Polytope
     # The caller's bounds minus `bounds`, which are rounded inward to the working floating-point type.
     _rounding: Array
@@ -87,6 +87,7 @@ class Region:
         are over 8 inputs. Otherwise they are the corners that a search by linear programming finds, then midpoints of
         pairs of corners until there are up to 6,561 points, and last the corners' mean.
         """
+        # The spread points are dropped here, so they need not be a Sobol sequence.
         return self._reference_on_host(use_sobol=False)[SPREAD_POINTS:]
 
     def contains(self, x: ArrayLike, *, tolerance: float = 1e-6) -> np.ndarray:
@@ -156,7 +157,8 @@ def _as_box(bounds: ArrayLike) -> Array:
     if box.ndim != 2 or box.shape[1] != 2 or len(box) == 0:
         raise ValueError(f"Expected bounds of shape (d, 2), a low and a high for each input; got {box.shape}.")
     if not is_traced(box):
-        is_reversed = np.diff(np.asarray(box))[:, 0] < 0
+        low, high = np.asarray(box).T
+        is_reversed = high < low
         if is_reversed.any():
             column = is_reversed.argmax()
             raise ValueError(f"Expected low <= high in bounds; input {column} has {box[column]}.")
@@ -168,10 +170,11 @@ def _round_inward(bounds: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
     A fixed input, whose low equals its high, is rounded to the nearest value.
     """
+    exact_low, exact_high = bounds.T
     low, high = bounds.astype(dtype).T
-    is_range = bounds[:, 0] < bounds[:, 1]
-    low = np.where(is_range & (low < bounds[:, 0]), np.nextafter(low, dtype.type(np.inf)), low)
-    high = np.where(is_range & (high > bounds[:, 1]), np.nextafter(high, dtype.type(-np.inf)), high)
+    is_range = exact_low < exact_high
+    low = np.where(is_range & (low < exact_low), np.nextafter(low, dtype.type(np.inf)), low)
+    high = np.where(is_range & (high > exact_high), np.nextafter(high, dtype.type(-np.inf)), high)
     is_lost = is_range & (low >= high)
     if is_lost.any():
         raise NumericalError(

@@ -38,6 +38,7 @@ MODERATE_WORK = 1e10
 #: quickly, so optimising it pays off at fewer operations.
 PASS_WEIGHT = 10
 
+# The levels and weights above are empirical, as are the values of these options.
 _PARALLEL_CODEGEN: dict[str, object] = {"xla_cpu_parallel_codegen_split_count": 2}
 _WIDE_VECTORS: dict[str, object] = {"xla_cpu_prefer_vector_width": 512}
 if jax.__version_info__ >= (0, 11):
@@ -63,6 +64,7 @@ _COMPILER_OPTIONS = (
 # The last effort has no options. It is for accelerators, and for calls inside the caller's own jit, grad or vmap.
 _DEFAULT_EFFORT = len(_COMPILER_OPTIONS) - 1
 
+# A program's result has a fixed length, so `distinct_values` returns at most this many.
 _MAX_DISTINCT_VALUES = 2**15
 
 
@@ -117,6 +119,7 @@ def _mesh_and_axes(leaves: list[Any], rows: Any) -> tuple[Mesh | AbstractMesh | 
         shardings = filter(None, map(_named_sharding, leaves))
         return next((leaf_sharding.mesh for leaf_sharding in shardings), None), ()
     mesh: Any = sharding.mesh
+    # A spec's first entry names the mesh axis or axes that split the array's first axis, or is None.
     row_spec = sharding.spec[0] if len(sharding.spec) else None
     if isinstance(row_spec, str):
         return mesh, (row_spec,)
@@ -231,6 +234,7 @@ def _on_devices(call: _StaticCall, leaves: list[Any]) -> Any:
         return on_one_device(shared, rows)
     whole = PartitionSpec()
     by_rows = PartitionSpec(call.axes) if call.axes else PartitionSpec(None)
+    # Explicit axes are part of the arrays' types, which must already match the specs that `shard_map` is given.
     if all(kind == AxisType.Explicit for kind in mesh.axis_types):
         shared = jax.sharding.reshard(shared, NamedSharding(mesh, whole))
         rows = jax.sharding.reshard(rows, NamedSharding(mesh, by_rows))

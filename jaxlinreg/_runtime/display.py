@@ -28,7 +28,7 @@ class DisplayColumn(NamedTuple):
 
 
 class DisplayTable(NamedTuple):
-    """Columns of equal length, under a caption that may be empty, and above any notes. All their text may be users'."""
+    """Columns of equal length, under a caption that may be empty, and above any notes. Any text may be a user's."""
 
     caption: str
     columns: Sequence[DisplayColumn]
@@ -60,27 +60,31 @@ def first_and_last(items: Sequence[T], most: int) -> list[T | None]:
 
 def _one_short_line(text: str) -> str:
     """Return the text with its line breaks and other control characters spelt out, and cut short if it is long."""
+    # The slice takes the quotation marks off the repr.
     line = "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
     if len(line) > _MAX_CELL_CHARACTERS:
         return line[: _MAX_CELL_CHARACTERS - len(GAP)] + GAP
     return line
 
 
-def _width(line: str) -> int:
+def _terminal_width(line: str) -> int:
     """Return how many places a line takes in a terminal, where a Chinese character takes two and an accent none."""
     spacing = [character for character in line if not unicodedata.combining(character)]
+    # "W" and "F" are Unicode's wide and full-width classes.
     return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in spacing)
 
 
 def _padded_lines(column: DisplayColumn) -> list[str]:
+    """Return a column's heading and cells, padded with spaces to the same width."""
     lines = column.lines
-    width = max(map(_width, lines))
+    width = max(map(_terminal_width, lines))
     if column.has_numbers:
-        return [" " * (width - _width(line)) + line for line in lines]
-    return [line + " " * (width - _width(line)) for line in lines]
+        return [" " * (width - _terminal_width(line)) + line for line in lines]
+    return [line + " " * (width - _terminal_width(line)) for line in lines]
 
 
 def _html_cells(column: DisplayColumn) -> list[str]:
+    """Return a column's heading and cells as HTML elements."""
     style = f'style="text-align: {"right" if column.has_numbers else "left"}"'
     heading, *cells = map(html.escape, column.lines)
     return [f"<th {style}>{heading}</th>", *(f"<td {style}>{cell}</td>" for cell in cells)]

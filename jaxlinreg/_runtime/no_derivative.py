@@ -26,12 +26,12 @@ def _refuse_cotangent(cotangent: object, _: object, *, message: str) -> list[Non
     """Raise if reverse mode needs the derivative. This is the primitive's transpose rule."""
     if not isinstance(cotangent, ad.Zero):
         raise TypeError(message)
-    return [None]
+    return [None]  # The one input gets no cotangent.
 
 
 _undefined_tangent = Primitive("underived")
 _undefined_tangent.def_impl(_nan_tangent)
-_undefined_tangent.def_abstract_eval(lambda shape, message: shape)
+_undefined_tangent.def_abstract_eval(lambda abstract_tangent, message: abstract_tangent)
 mlir.register_lowering(_undefined_tangent, mlir.lower_fun(_nan_tangent, multiple_results=False))
 ad.deflinear2(_undefined_tangent, _refuse_cotangent)
 batching.defvectorized(_undefined_tangent)

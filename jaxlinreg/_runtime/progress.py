@@ -20,7 +20,8 @@ Listener = Callable[[str, int, int | None], object]
 # Work that ends sooner than this shows nothing.
 _QUIET_SECONDS = 1.0
 _REDRAW_SECONDS = 0.25
-# tqdm hides the bar on a terminal that reports no size, so the size is given explicitly.
+# tqdm hides the bar on a terminal that reports no size, so the size is given explicitly. `ncols=0` leaves out the
+# meter, and `miniters=0` lets an update of no steps redraw the line.
 _make_bar = functools.partial(tqdm, ncols=0, nrows=2, miniters=0)
 
 
@@ -85,6 +86,7 @@ def showing_progress() -> Iterator[None]:
     if _listener.get() is not None or not _has_terminal():
         yield
         return
+    # "Reading" shows until the first stage reports.
     bar = _make_bar(desc="Reading", bar_format="{desc} ({elapsed})", delay=_QUIET_SECONDS, leave=False)
     finished = threading.Event()
 
@@ -147,6 +149,7 @@ class StreamCounter:
 
 
 def _update_bar(bar: tqdm, progress: Progress) -> None:
+    """Move the bar to the rows done in this pass, and show the passes and picks if rows are being chosen."""
     if progress.k:
         bar.set_description_str(f"Pass {progress.passes}, {progress.picks:,}/{progress.k:,} picks", refresh=False)
     bar.update(progress.rows - bar.n)

@@ -22,10 +22,13 @@ T = TypeVar("T")
 _DTYPE_ABBREVIATIONS = {"float": "f", "uint": "u", "int": "i"}
 # These have a shape and a dtype, but no values to show.
 _ABSTRACT_ARRAYS = (jax.core.Tracer, jax.ShapeDtypeStruct)
+# A list, a tuple or a dict shows this many items.
 _MAX_ITEMS_SHOWN = 16
 # An array with up to this many entries is printed in full.
 _MAX_ENTRIES_SHOWN = 32
+# The repr of an object from outside the library is cut to this length, and that of a `StaticValue` to the next.
 _MAX_CHARACTERS_SHOWN = 200
+_MAX_STATIC_CHARACTERS_SHOWN = 60
 
 
 def static(**options: Any) -> Any:
@@ -34,7 +37,7 @@ def static(**options: Any) -> Any:
 
 
 def optional() -> Any:
-    """Declare a traced field that an instance may lack altogether."""
+    """Declare a traced field that an instance may lack altogether, as a `Model` has a basis or a kernel."""
     return dataclasses.field(metadata={"optional": True})
 
 
@@ -80,10 +83,10 @@ def short_repr(value: object) -> str:
 
 
 def _short_array_repr(array: jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct) -> str:
-    """Return a few known entries as nested lists, and any other array as its type and shape, such as f32[256,256]."""
+    """Return a small, concrete array as nested lists, and any other as its type and shape, such as f32[256,256]."""
     is_known = not isinstance(array, _ABSTRACT_ARRAYS) and getattr(array, "is_fully_addressable", True)
-    kind = getattr(array.dtype, "kind", "V")
-    # Besides numbers, these kinds are text and objects, as class labels may be.
+    kind = getattr(array.dtype, "kind", "V")  # A random key's dtype has no kind, and counts as NumPy's void.
+    # The kinds "biuf" are booleans and real numbers. "U" and "O" are text and objects, as class labels may be.
     if is_known and 0 < array.size <= _MAX_ENTRIES_SHOWN and kind in "biufUO":
         return _entries_repr(np.asarray(array).tolist())
     dtype_name = "str" if kind == "U" else str(array.dtype)
@@ -153,7 +156,7 @@ class StaticValue:
 
     def __repr__(self) -> str:
         name = getattr(self.value, "__name__", None)
-        return name if name else repr(self.value)[:60]
+        return name if name else repr(self.value)[:_MAX_STATIC_CHARACTERS_SHOWN]
 
 
 class _DeclaredFields(NamedTuple):

@@ -20,6 +20,7 @@ T = TypeVar("T")
 NO_ROW = 2**31 - 1
 # The condition number times the machine epsilon is about the relative error of a result. Above the first of these
 # values a problem is refused as singular, and above the second there is a warning that few digits are correct.
+# They leave about one digit and about two.
 MAX_RELATIVE_ERROR = 1 / 16
 _RELATIVE_ERROR_TO_WARN = 5e-3
 
@@ -56,7 +57,7 @@ class Fault(enum.IntEnum):
     CAPACITY = enum.auto()
 
 
-# These two messages are also raised by checks on the host.
+# These two messages, for the faults of the same names, are also raised by checks on the host.
 TOO_FEW_ROWS = (
     "Asked for k={k} picks, but only {detail} rows are eligible. Lower k, widen the mask, or pass replace=True."
 )
@@ -85,8 +86,7 @@ _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     Fault.DATA_ROW: (
         ValueError,
         f"Row {{detail}} of x, y or sample_weight {_NOT_FINITE}, a negative weight, or a noise_scale that is not "
-        "positive. "
-        "Correct it, or give it sample_weight 0.",
+        "positive. Correct it, or give it sample_weight 0.",
     ),
     Fault.INPUT_ROW: (ValueError, f"Row {{detail}} of {{name}} {_NOT_FINITE}. Correct it or remove it."),
     Fault.EXISTING_ROW: (ValueError, f"Row {{detail}} of existing {_NOT_FINITE}. Correct it or remove it."),
@@ -225,7 +225,7 @@ class Status:
         """
         if any(isinstance(leaf, jax.core.Tracer) for leaf in (self.fault, self.detail)):
             return
-        dtype = self.condition.dtype
+        dtype = self.condition.dtype  # the type that the work was done in
         float64_advice = f" For more precision, {USE_FLOAT64}." if dtype == jnp.float32 else ""
         if fault := int(self.fault):
             error_type, template = _MESSAGES[fault]

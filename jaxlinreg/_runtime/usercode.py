@@ -24,6 +24,7 @@ from .pytree import StaticValue, is_data, is_library_pytree
 
 T = TypeVar("T")
 
+# Each captured tracer is hashed as a new number, so that no digest that has one is ever repeated.
 _tracer_serial_numbers = itertools.count(1)
 
 
@@ -46,12 +47,12 @@ class _UserCall:
         hasher = hashlib.sha1(usedforsecurity=False)
         # A new lambda is what defeats JAX's cache of traces.
         jaxpr = jax.make_jaxpr(lambda *arguments: self.fn(*arguments))(*self.shapes)
-        _hash_jaxpr(jaxpr, hasher.update, {})
+        _hash_jaxpr(jaxpr, hasher.update, variable_numbers={})
         # A custom derivative rule may capture values too, and it is traced only when it is used.
         if _has_custom_derivative(jaxpr.jaxpr):
             with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # It need not be differentiable.
                 backward_jaxpr = jax.make_jaxpr(lambda *arguments: self._backward_pass(*arguments))(*self.shapes)
-                _hash_jaxpr(backward_jaxpr, hasher.update, {})
+                _hash_jaxpr(backward_jaxpr, hasher.update, variable_numbers={})
         return hasher.digest()
 
     def is_unchanged(self) -> bool:
@@ -169,7 +170,10 @@ def call_user_code(fn: Callable[..., T], *arguments: object, **options: Hashable
 
 
 def as_traceable(tree: T) -> T:
-    """Return a user's callable or parameters as a pytree that jit accepts: any leaf that is not data becomes static."""
+    """Return a user's callable or parameters as a pytree that jit accepts: any leaf that is not data becomes static.
+
+    *Data* is a float or an array.
+    """
     if is_data(tree):
         return tree
     return jax.tree.map(lambda leaf: leaf if is_data(leaf) else StaticValue(leaf), tree)
@@ -192,7 +196,8 @@ class _TraceableCaller:
 
     def __call__(self, fn: Any, first: object, *rest: object) -> Any:
         if not is_library_pytree(first):
-            # These may be a user's parameters, whose NumPy arrays could not be indexed by a tracer.
+            # It is not one of our objects, such as a belief. So it may be a user's parameters, whose NumPy arrays could
+            # not be indexed by a tracer.
             first = jax.tree.map(lambda leaf: jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf, first)
             first = from_traceable(first)
         return from_traceable(fn)(first, *rest)
