@@ -24,6 +24,7 @@ from .._runtime.devices import Axes, all_gather, first_row_number, run_program, 
 from .._runtime.types import as_leaf
 from ..kernels._core import PreparedKernel
 
+# These three sizes are empirical.
 # At least this many candidates are sampled as centres, unless the pool is smaller.
 _FEWEST_CANDIDATES = 512
 # A large batch gets more candidates as centres, until they and the labelled rows are this many.
@@ -47,7 +48,7 @@ def as_beliefs_over_weights(
     n_candidates = max(min(padded_size(n_picks), n_spare_centers), _FEWEST_CANDIDATES)
     samples = [_sample_rows(pool, mask, n_candidates)]
     if targets is not None:
-        samples.append(_sample_rows(targets, None, _MOST_TARGETS))
+        samples.append(_sample_rows(targets, mask=None, count=_MOST_TARGETS))
 
     def convert(belief: SingleBelief) -> SingleBelief:
         view = view_of(belief)
@@ -68,11 +69,11 @@ def _sample_rows(rows: Array | Source, mask: Array | None, count: int) -> Array:
     count = min(count, padded_size(n))
     if mask is None:
         mask = as_leaf(np.ones(n, bool))
-    if isinstance(rows, Source):
+    if isinstance(rows, Source):  # Rows that are read on demand: sample their positions, and read only those.
         positions = _sample_rows(as_leaf(np.arange(n), np.int32), mask, count)
         return as_array(rows.take(np.asarray(positions)), "pool")
     if worth_padding(rows, mask):
-        rows, mask = padded(rows), padded(mask, False)
+        rows, mask = padded(rows), padded(mask, filler=False)
     return run_program(_stratified_sample, (), (rows, mask), work=0, count=count)
 
 
@@ -103,6 +104,6 @@ def _usable_centers(view: FunctionSpace, samples: list[Array]) -> Array:
     """
     centers = jnp.concatenate(samples)
     kernel = PreparedKernel.of(view.model.kernel, view.dtype(centers))
-    embedded = kernel.embed(centers)
+    embedded = kernel.embed(centers)  # the form that the kernel computes with
     variances = kernel.paired(embedded, embedded) + nan_at_bad_rows(kernel.kernel, centers, kernel.dtype)
     return replace_unsound_rows(centers, jnp.isfinite(variances))

@@ -45,6 +45,7 @@ from .plan import PLANS
 from .pools.feature_spaces import FeatureSpace
 from .pools.pool import Chunk, HeldPool, Pool, RowCount
 
+# A criterion names its family of methods by its `greedy_method`. Each family has a method for each form of belief.
 METHODS: dict[GreedyMethod, dict[Representation, Method]] = {
     GreedyMethod.BOUNDS: {OVER_WEIGHTS: LazyWeightsMethod(), OVER_KERNEL: LazyProcessMethod()},
     GreedyMethod.TRACE: {OVER_WEIGHTS: TraceMethod(), OVER_KERNEL: DenseTraceMethod()},
@@ -57,6 +58,8 @@ METHODS: dict[GreedyMethod, dict[Representation, Method]] = {
 MAX_PICK_ENTRIES = 2**30
 # `score` clips a log probability of feasibility at this, so that 1 / probability is finite in float32.
 _LEAST_LOG_CHANCE = -80
+# This finite stand-in for −inf is the best log probability on a device that has no eligible row.
+_NO_LOG_CHANCE = -1e30
 
 
 def method_for(criterion: Criterion, representation: Representation = OVER_WEIGHTS) -> Method:
@@ -106,7 +109,10 @@ class PreparedJob(NamedTuple):
     def on_pool(
         self, job: SelectionJob, pool: Pool, rows: RowAttributes, eligible: Array, n_real: RowCount | None = None
     ) -> PoolProblem:
-        """Bind the job that this was prepared from to a pool. The pool must have been made with `self.space`."""
+        """Bind the job that this was prepared from to a pool. The pool must have been made with `self.space`.
+
+        `n_real` is the number of rows before the pool's padding, or None if it has none.
+        """
         job = replace(job, criterion=self.criterion, feasibility=self.feasibility)
         return PoolProblem(job, self.weight_beliefs, pool, rows, eligible, self.status, n_real)
 
@@ -131,7 +137,7 @@ def _working_dtype(job: SelectionJob, x: Array) -> np.dtype:
 
 def scores_of(problem: PoolProblem) -> tuple[Array, Status]:
     """Return each row's score as the first pick, (n,), and the first fault."""
-    problem = _with_checked_rows(problem, 0)
+    problem = _with_checked_rows(problem, n_needed=0)
     job, pool = problem.job, problem.pool
     scores, status = job.method.scores(problem)
     log_chances = None if job.feasibility is None else pool.map(_log_chances, job)
@@ -191,12 +197,12 @@ def _check_attributes(
     Return the status, and a dict of whichever of `cost` and `noise_scale` were given, with 1 in place of each bad
     value.
     """
+    working_dtype = status.condition.dtype
     attributes = {}
     for name, fault in (("cost", Fault.COST_ROW), ("noise_scale", Fault.NOISE_ROW)):
         values = getattr(rows, name)
         if values is not None:
-            # The status's condition number has the working float type.
-            values = values.astype(status.condition.dtype)
+            values = values.astype(working_dtype)
             is_valid = jnp.isfinite(values) & (values > 0)
             status = status.flag_row(rows.first_index(eligible & ~is_valid, axes), fault)
             attributes[name] = jnp.where(is_valid, values, 1)
@@ -213,7 +219,7 @@ def _log_chances(job: SelectionJob, chunk: Chunk) -> Array:
 
 def _chance_weights(log_chances: Array, eligible: Array, *, axes: Axes) -> Array:
     """Return a multiplier for each row's score, from its chance divided by the best eligible row's chance."""
-    max_log_chance = max_over_devices(log_chances.max(where=eligible, initial=-1e30), axes)
+    max_log_chance = max_over_devices(log_chances.max(where=eligible, initial=_NO_LOG_CHANCE), axes)
     return chance_weights(log_chances, max_log_chance)
 
 
@@ -243,14 +249,18 @@ def _check_underflow(problem: PoolProblem, picks: Picks, status: Status) -> Stat
 
 def _inspect_picks(picks: Picks, rows: RowAttributes) -> tuple[Array, Array, Array]:
     """Return the first pick's position, (1,), whether it is on this device, and whether all picks have tiny scores."""
-    position = rows.position_of(picks.indices[0])[None]
+    first_index = picks.indices[0]
+    position = rows.position_of(first_index)[None]
     float_info = jnp.finfo(picks.scores.dtype)
-    are_tiny = jnp.abs(zero_after(picks.scores, picks.count)).max() < float_info.tiny / float_info.eps
-    return position, rows.ids[position][0] == picks.indices[0], are_tiny & (picks.count > 0)
+    # Below this size, the last digits of a score are lost to underflow.
+    least_accurate_score = float_info.tiny / float_info.eps
+    are_tiny = jnp.abs(zero_after(picks.scores, picks.count)).max() < least_accurate_score
+    is_here = rows.ids[position][0] == first_index
+    return position, is_here, are_tiny & (picks.count > 0)
 
 
 def _flag_tiny_features(status: Status, first_pick: HeldPool, is_here: Array, *, axes: Axes) -> Status:
-    """Flag an underflow if the first pick's features are tiny. Features that are all zero rightly score zero."""
+    """Flag an underflow if the first pick's features are all below √eps. If all are zero, they rightly score zero."""
     largest = max_over_devices(jnp.where(is_here, first_pick.space.largest_feature(first_pick.x), 0), axes)
     return status.flag((largest > 0) & (largest < epsilon(largest) ** 0.5), Fault.UNDERFLOW)
 

@@ -44,7 +44,7 @@ class SelectionJob:
     """The checked arguments of a call of `score`, `select` or `propose`, apart from the pool and per-row arrays.
 
     Attributes:
-        views: a view of the belief about each output whose covariance guides the picks. Only a method that
+        views: a view of the belief about each output whose covariance the picks depend on. Only a method that
             `serves_all_outputs` gets more than one.
         criterion: the criterion (acquisition function). It is typed `Any`, since each method reads the attributes of
             its own family of criteria.
@@ -80,7 +80,7 @@ class SelectionJob:
 
     @property
     def limits(self) -> PickLimits:
-        """Return the limits on the batch's size, for a program that should not be compiled again for each belief."""
+        """Return just the limits on the picks. A program that takes these, not the job, serves any belief."""
         return PickLimits(self.n_wanted, self.budget, self.per_group, self.capacity, self.repeats)
 
     @property
@@ -148,10 +148,10 @@ class Lookahead(Protocol):
         """Return the score of every row of the pool, (n,), and the status with any bad row flagged."""
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
-        """Return the rows' scores or an increasing function of them, (n,), differentiably. They are not ordinals."""
+        """Return the rows' ranks, (n,): their scores or an increasing function of them, which can be differentiated."""
 
     def rank_all(self, job: SelectionJob, pool: HeldPool, is_open: Array, status: Status) -> tuple[Self, Array, Status]:
-        """Rank a pool that stands for all the candidates for the next pick, of which `is_open` marks those allowed.
+        """Rank every candidate for the next pick. `pool` holds them all, and `is_open` marks those that are allowed.
 
         Return the lookahead for that pick, the ranks, (n,), and the status with any fault that the picks have shown.
         """
@@ -194,7 +194,7 @@ class Method(abc.ABC):
         return lookahead.score_pool(problem, status)
 
     def needs_weights(self, criterion: Criterion, model: Model, n_rows: int) -> bool:
-        """Say whether a belief of this kernel's model must become one over weights, for a pool of this many rows."""
+        """Say whether a belief with a kernel must become one over weights, for this model and a pool of `n_rows`."""
         return False
 
     def targets(self, criterion: Criterion) -> Array | None:

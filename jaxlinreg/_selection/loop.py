@@ -62,8 +62,8 @@ def before_first_round(
 ) -> tuple[Picks, Status, Array]:
     """Return the empty record of picks, the first fault of the two statuses, and whether a first pick can be made."""
     status = problem_status.then(method_status)
-    # The status's condition number has the working float type.
-    picks = Picks.empty(limits, status.condition.dtype)
+    working_dtype = status.condition.dtype
+    picks = Picks.empty(limits, working_dtype)
     return picks, status, can_pick(picks, rows, eligible, status, axes=axes)
 
 

@@ -22,10 +22,10 @@ class Backlog:
     """The picks that have not yet been subtracted from some variances.
 
     Attributes:
-        downdates: the downdates of all the picks, followed by rows of zeros, (capacity + SPARE_ROWS, m).
+        downdates: the downdates of all the picks, followed by rows of zeros, (room for picks, m).
         start: the number of the first pick to apply.
         stop: the number of picks so far.
-        plan: the processor's `product_sizes`, and its `has_counted_loops`, which is True for a GPU.
+        plan: the processor's ascending `product_sizes`, and its `has_counted_loops`, which is True for a GPU.
     """
 
     downdates: Array
@@ -45,7 +45,14 @@ def apply_backlog(pool: Pool, variance: Array, backlog: Backlog) -> Array:
         start, variance = carry
         return start + largest, pool.map(_apply_one_product, replace(backlog, start=start), variance)
 
-    return pool.loop(lambda carry: carry[0] < backlog.stop, one_pass, (backlog.start, variance))[1]
+    _, variance = pool.loop(functools.partial(_has_picks_left, backlog), one_pass, (backlog.start, variance))
+    return variance
+
+
+def _has_picks_left(backlog: Backlog, carry: tuple[Array, Array]) -> Array:
+    """Say whether a loop goes on. It carries the number of the next pick to apply, and the variances so far."""
+    start, _ = carry
+    return start < backlog.stop
 
 
 def _fall_in_variance(downdates: Array, n_picks: int, phi: Array, start: Array) -> Array:
@@ -59,7 +66,7 @@ def _apply_one_product(backlog: Backlog, chunk: Chunk, variance: Array) -> Array
 
 
 def _apply_all(backlog: Backlog, chunk: Chunk, variance: Array) -> Array:
-    """Subtract the whole backlog from a chunk's variances, while its features are in the cache."""
+    """Subtract the whole backlog from a chunk's variances, while its features are in the CPU's cache."""
     sizes = backlog.plan.product_sizes
     products = [functools.partial(_fall_in_variance, backlog.downdates, size) for size in sizes]
     phi = chunk.phi
@@ -70,4 +77,5 @@ def _apply_all(backlog: Backlog, chunk: Chunk, variance: Array) -> Array:
         choice = (backlog.stop - start > jnp.array(sizes[:-1], jnp.int32)).sum(dtype=jnp.int32)
         return start + sizes[-1], variance - lax.switch(choice, products, phi, start)
 
-    return lax.while_loop(lambda carry: carry[0] < backlog.stop, one_product, (backlog.start, variance))[1]
+    _, variance = lax.while_loop(functools.partial(_has_picks_left, backlog), one_product, (backlog.start, variance))
+    return variance

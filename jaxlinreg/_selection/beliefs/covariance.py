@@ -92,6 +92,7 @@ class DenseCovariance:
         label_variance = jnp.maximum(self.variance, 0) + self.noise
         largest = label_variance.max(where=jnp.isfinite(self.variance), initial=0)
         status = status.with_condition(jnp.nanmax(self.prior_variance) / largest)
+        # `clamped_variance` leaves a variance negative only if rounding cannot explain it.
         return status.flag((clamped_variance(self.variance, self.prior_variance) < 0).any(), Fault.INDEFINITE)
 
 
@@ -101,6 +102,7 @@ def dense_covariance(moments: ProcessMoments, x: Array, noise: Array) -> tuple[D
     The shortlist is the first s rows of x, whose labels have these noise variances, (s,). Any later rows are targets.
     """
     predictor, kernel = moments.predictor, moments.kernel
+    # Embedded rows are in the form that the kernel computes with. A sound row stands in for each unsound one.
     embedded = predictor.embed_sound_rows(x)
     between_rows, independent_variance = kernel.covariance(embedded)
     prior_variance = kernel.scale * kernel.prior.variances(embedded)
@@ -129,6 +131,7 @@ class _MatrixOnDemand:
     is_sound: Array
 
     def __getitem__(self, position: Array) -> Array:
+        """Compute the row of Σ at this position, (s,)."""
         prior = self.kernel.prior.between(rows_at(self.rows, position[None]), self.rows)[0]
         posterior = self.kernel.scale * (prior - dot(self.whitened[:, position], self.whitened))
         return jnp.where(self.is_sound & self.is_sound[position], posterior, 0)
@@ -139,12 +142,14 @@ class _MatrixOnDemand:
 
 
 def covariance_on_demand(moments: ProcessMoments, x: Array, noise: Array) -> tuple[DenseCovariance, Array]:
-    """Return a shortlist's covariance, whose rows are computed as they are read, and its means less the prior's level.
+    """Return a shortlist's covariance, whose rows are computed as they are read, and its means.
 
-    That is cheaper for a few picks. It serves one block only, since `after` needs the whole matrix.
+    That is cheaper for a few picks. It serves one block only, since `after` needs the whole matrix. The means leave out
+    the constant prior mean.
     """
     predictor, kernel = moments.predictor, moments.kernel
     embedded = predictor.embed_sound_rows(x)
+    # `dual` weights the labelled rows in the mean. `plus_other_terms` adds any mean function and added mean to that.
     means, whitened = kernel.times_and_whitened_columns(embedded, predictor.dual)
     prior_variance = kernel.scale * kernel.prior.variances(embedded)
     _, nan_if_unsound = predictor.embed(x)

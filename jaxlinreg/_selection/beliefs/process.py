@@ -37,6 +37,7 @@ class ProcessMoments:
     predictor: KernelPredictor
     kernel: PosteriorKernel
 
+    # A user's kernel may give a negative variance.
     can_be_indefinite: ClassVar[bool] = True
 
     @classmethod
@@ -58,6 +59,7 @@ class ProcessMoments:
             # A tiled kernel works on `TILE` slots at a time, so round up to a multiple of that.
             n_slots += -n_slots % TILE
         kernel = kernel.resized(n_slots, predictor.embed_sound_rows(example_rows))
+        # `has_room` tells the kernel that many slots may be unused, so that its solves skip them.
         moments = cls(predictor, replace(kernel, has_room=kernel.has_room or room > 0))
         if pending is None:
             return moments, status
@@ -70,7 +72,8 @@ class ProcessMoments:
 
     def extended(self, rows: Embedded, sqrt_precision: Array) -> tuple[Self, Status]:
         """Observe these embedded rows, in the first unused slots. A row whose `sqrt_precision` is 0 is ignored."""
-        kernel, status = self.kernel.extended(rows, sqrt_precision, count_used(self.kernel.sqrt_precision))
+        n_used_slots = count_used(self.kernel.sqrt_precision)
+        kernel, status = self.kernel.extended(rows, sqrt_precision, n_used_slots)
         return replace(self, kernel=kernel), status
 
     def at(self, chunk: Chunk) -> tuple[Array, Array]:
@@ -82,7 +85,8 @@ class ProcessMoments:
         """Return the moments once the chunk's one row is observed with this noise variance."""
         sqrt_precision = self.kernel.sqrt_precision_for(noise)[None]
         rows, _ = self.predictor.embed(chunk.x)
-        return self.extended(rows, sqrt_precision)[0]
+        moments, _ = self.extended(rows, sqrt_precision)
+        return moments
 
     def check_symmetry(self, x: Array, is_used: Array) -> Status:
         """Return a fault if a user's kernel is not symmetric among the rows of x that are used."""

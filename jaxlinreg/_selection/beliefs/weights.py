@@ -4,7 +4,7 @@ The weights' covariance S is held as a *root* W, with S = WWᵀ. A row with the 
 its latent variance is then ‖z‖². A pending row (one whose label has not come yet) or a pick is observed with its
 predicted label, so it changes the root and leaves the mean alone. β is the noise precision. The *unmixed* features of a
 `Factored` basis skip its constant matrix, which is then *folded* (multiplied) into the mean and the root instead. See
-`UnmixedPool` in `pools/pool.py`.
+`UnmixedPool` in `pools/pool.py`. `absorb_whitening` does the folding.
 """
 
 from typing import ClassVar, Self, cast
@@ -69,7 +69,8 @@ def observe_pending(weights: WeightsGivenLabels, pending: Pending | None) -> Wei
         status = status.then(distribution.flag_flat_prior(distribution.diagonal))
     else:
         # Pending rows may make a flat prior proper, which only the dense factor can show.
-        factor = fold_rows(add_to_factor, distribution.precision_factor()[0], pending, space.m)
+        factor_before, _ = distribution.precision_factor()
+        factor = fold_rows(add_to_factor, factor_before, pending, row_size=space.m)
         root = DenseRoot.of(factor)
         status = status.then(factor_status(factor))
     return WeightsGivenPending(distribution.mean, root, 1 / distribution.beta, status)
@@ -121,7 +122,7 @@ def observe_one_row(root: Root, z: Array, noise: Array, n_earlier: Array) -> tup
 
     Return the new root, and the update that made it.
     """
-    update = RootUpdate.empty(1, z).with_observation(z[0], noise, jnp.int32(0), jnp.bool(True))[0]
+    update, _, _ = RootUpdate.empty(1, z).with_observation(z[0], noise, slot=jnp.int32(0), wanted=jnp.bool(True))
     return root.updated(update, root.unwhiten(update.downdates), n_earlier), update
 
 
@@ -152,6 +153,7 @@ class WeightMoments:
     constants: ConstantFeatures
     n_picks: Array | None = None
 
+    # A variance here is a squared norm, so it is never negative.
     can_be_indefinite: ClassVar[bool] = False
 
     def at(self, chunk: Chunk) -> tuple[Array, Array]:
@@ -164,7 +166,7 @@ class WeightMoments:
 
     def with_room(self, n_picks: int) -> Self:
         """Return moments that can observe this many picks, one at a time."""
-        return replace(self, root=self.root.with_room(n_picks, 1), n_picks=jnp.int32(0))
+        return replace(self, root=self.root.with_room(n_picks, spare=1), n_picks=jnp.int32(0))
 
     def observing(self, chunk: Chunk, noise: Array) -> Self:
         """Return the moments once the chunk's one row is observed with this noise variance. Call `with_room` first."""
@@ -173,7 +175,7 @@ class WeightMoments:
         return replace(self, root=root, n_picks=n_picks + 1)
 
     def for_unmixed_features(self, basis: Factored | None) -> Self:
-        """Return the moments for a pass over an `UnmixedPool` with this basis."""
+        """Return the moments with this basis's matrix folded in, or unchanged if there is no basis."""
         if basis is None:
             return self
         return replace(self, mean=absorb_whitening(basis, self.mean), root=folded_root(basis, self.root))

@@ -101,9 +101,9 @@ def pick_a_block(
         plan: how long the block is, and how its loop runs.
         best_bound_outside: the best upper bound on a rank outside the shortlist, or None if the shortlist is the whole
             pool.
-        certain_pick: a value of `picks.count` at which the shortlist's best row is known to be the greedy pick. That
-            pick skips the tests of the floor, of `can_observe` and of the outside bound, so that every shortlist yields
-            a pick.
+        n_picks_when_certain: a value of `picks.count` at which the shortlist's best row is known to be the greedy pick.
+            That pick skips the tests of the floor, of `can_observe` and of the outside bound, so that every shortlist
+            yields a pick.
     """
     n_before_block = state.picks.count
 
@@ -113,10 +113,10 @@ def pick_a_block(
         marginals = joint.marginals(block.downdates)
         scorer = block.scorer
         # `among` lets the criterion adapt to the rows that are left, which needs the whole pool. Open rows are the free
-        # (not yet picked or excluded) ones that the budget can pay for. Every device has them all, so the axes are ().
+        # (not yet picked or excluded) ones that the budget can pay for. Every device has them all, so `axes` is empty.
         if best_bound_outside is None:
-            scorer = scorer.among(marginals, rows, block.picks.open_rows(rows, block.free), ())
-        best, is_above_floor = scorer.best_row(marginals, rows, block.picks, block.free, ())
+            scorer = scorer.among(marginals, rows, block.picks.open_rows(rows, block.free), axes=())
+        best, is_above_floor = scorer.best_row(marginals, rows, block.picks, block.free, axes=())
         position = rows.position_of(best.index)
 
         is_greedy = is_above_floor & joint.can_observe(block.downdates, position)

@@ -32,6 +32,7 @@ from ..pools.feature_spaces import FeatureSpace
 from ..pools.pool import Chunk, HeldPool
 from ..ranking import BestRow, shortlist
 
+# These sizes and margins are empirical.
 # A later centre takes a row only if it is nearer by a relative margin of this many machine epsilons.
 _NEARER_ULPS = 64
 # In each round, each device guesses as many rows as the cache can hold, but between these two numbers.
@@ -100,20 +101,24 @@ class _CoverageState:
 class CoverageMethod(Method):
     """Greedy selection by LCMD. It needs only distances, so it serves a basis and a kernel alike."""
 
+    # A pick depends on the whole pool's clusters, so `propose` cannot ascend a score, and costs do not apply.
     has_lookahead = False
     reason_to_refuse_costs = "it chooses a cluster first, so a row's distance is not its worth"
 
     def scores(self, problem: PoolProblem) -> tuple[Array, Status]:
+        """Return each row's distance from its nearest centre before any pick, and the first fault."""
         clusters, _, status = _first_clusters(problem)
         return clusters.distance, status
 
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        """Pick in rounds, each of which caches the distances from some guesses and then picks while it can."""
         pool, rows = problem.pool, problem.rows
         clusters, n_first_centres, status = _first_clusters(problem)
         n_that_fit = _CACHED_DISTANCES // _CACHED_ROUNDS // len(pool)
         n_guesses = min(max(n_that_fit, _LEAST_GUESSES), _MOST_GUESSES, len(pool))
         # Distances by a matrix product lose the fewest digits if the origin is the eligible rows' mean.
-        origin = jnp.divide(*pool.sum(_sum_and_count, None, problem.eligible))
+        feature_sum, n_eligible = pool.sum(_sum_and_count, None, problem.eligible)
+        origin = jnp.divide(feature_sum, n_eligible)
         from_origin = pool.map(_distances_from_origin, origin)
 
         def pick(state: LoopState[_CoverageState]) -> LoopState[_CoverageState]:
@@ -169,12 +174,14 @@ def _assign_to_centres(centres: HeldPool | None, chunk: Chunk) -> _Clusters:
     from_origin = squared_norms(phi - origin)
 
     def try_more_centres(clusters: _Clusters, inputs: Array, _: Array | None, start: Array) -> _Clusters:
+        """Try a chunk of centres, whose first has the number `start`. Near ties go to the earliest."""
         distances = space.distances(phi, space.features(inputs), origin, from_origin)
         least = distances.min(0)
         nearest = (distances <= least * (1 + _NEARER_ULPS * epsilon(phi))).argmax(0).astype(jnp.int32)
-        return clusters.with_centre(least, start + nearest, start == 0)
+        return clusters.with_centre(least, start + nearest, is_first=start == 0)
 
-    centre = fold_rows(try_more_centres, lax.stop_gradient(clusters), centre_inputs, max(space.m, len(phi))).centre
+    row_size = max(space.m, len(phi))
+    centre = fold_rows(try_more_centres, lax.stop_gradient(clusters), centre_inputs, row_size).centre
     # The distance from the chosen centre is computed again, exactly and with its derivatives.
     if len(centres) <= len(phi):
         centre_features = centres.gathered_features()[centre]
@@ -204,6 +211,7 @@ def _distances_from_origin(origin: Array, chunk: Chunk) -> Array:
 
 
 def _empty_cache(rows: RowAttributes, clusters: _Clusters, *, n_slots: int) -> _DistanceCache:
+    """Return a cache of empty slots. `rows` and `clusters` give only its types and the size of the pool."""
     no_rows = jax.tree.map(lambda leaf: jnp.full(n_slots, -1, leaf.dtype), rows)
     return _DistanceCache(no_rows, jnp.zeros((n_slots, len(rows.ids)), clusters.distance.dtype))
 
@@ -227,7 +235,8 @@ def _guess_next_picks(state: LoopState[_CoverageState], ids: Array, *, axes: Axe
     cached_positions = jnp.where(cached_ids >= ids[0], cached_ids - ids[0], len(ids))
     guesses = shortlist(priority.at[cached_positions].set(-1, mode="drop"), size)
     cached_priority = max_over_devices(jnp.take(priority, cached_positions, fill_value=-2), axes).astype(jnp.float32)
-    return guesses, lax.top_k(-cached_priority, len(cached_ids) // _CACHED_ROUNDS)[1]
+    _, evicted_slots = lax.top_k(-cached_priority, len(cached_ids) // _CACHED_ROUNDS)
+    return guesses, evicted_slots
 
 
 def _gather_guesses(
@@ -281,7 +290,7 @@ def _pick_while_cached(
         return _partition(clusters, free, rows.ids, axes=axes, n_centres=len(partition.sums)), picks, free
 
     if not plan.has_counted_loops:
-        # A loop that can stop early may as well have room to use the whole cache.
+        # A CPU's loop that can stop early may as well have room to use the whole cache.
         plan = replace(plan, block_size=len(cache.distances))
     partition, picks, free = plan.run_block(
         pick, (state.method_state.partition, state.picks, state.free), can_pick_next

@@ -71,33 +71,41 @@ class MarginalShortlist:
     covariance: DenseCovariance
 
     def for_block(self, scorer: Scorer, rows: RowAttributes, picks: Picks, free: Array, block_size: int) -> Self:
+        """Return the shortlist as it is, since a block needs nothing more."""
         return self
 
     def no_downdates(self, block_size: int) -> CovarianceDowndates:
+        """Return the downdates before the first pick of a block."""
         return self.covariance.no_downdates(block_size)
 
     def marginals(self, downdates: CovarianceDowndates) -> Marginals:
+        """Return the rows' marginals, with the variances that these downdates leave."""
         return replace(self.first_marginals, variance=self.covariance.variances(downdates))
 
     def can_observe(self, downdates: CovarianceDowndates, position: Array) -> bool:
+        """Allow any row, since every row of Σ can be read."""
         return True
 
     def observing(
         self, downdates: CovarianceDowndates, position: Array, slot: Array, is_picked: Array
     ) -> tuple[CovarianceDowndates, Marginals]:
+        """Add this row's downdate, if it `is_picked`. Return the downdates, and the row's marginals from before."""
         new_downdates, _ = self.covariance.observing(downdates, position, slot, is_picked)
         return new_downdates, rows_at(self.marginals(downdates), position[None])
 
     def after(self, downdates: CovarianceDowndates) -> Self:
+        """Return the shortlist with a block's downdates applied to Σ."""
         return replace(self, covariance=self.covariance.after(downdates))
 
     def check_variances(self, status: Status) -> Status:
+        """Flag a variance that shows the kernel to be indefinite, and record a condition number in the status."""
         return self.covariance.check_variances(status)
 
 
 def process_scorer(job: SelectionJob, moments: ProcessMoments, space: FeatureSpace) -> Scorer:
     """Return the scorer for the first pick, given the process's moments with the pending rows observed."""
     predictor = moments.predictor
+    # The level is the constant prior mean, which the marginals' means leave out.
     return scorer_for(job, predictor.level, predictor.noise, lambda x: marginals_of((job, moments), Chunk(space, x)))
 
 
@@ -142,6 +150,7 @@ def _dense_marginals(
         means, _ = moments.at(Chunk(pool.space, x))
     status = flag_bad_variances(status, rows, eligible, covariance.variance, axes=())
     status = status.then(moments.check_symmetry(x, eligible))
+    # The details are whatever the criterion's `describe` computes from the inputs.
     marginals = Marginals(means, covariance.variance, details_at(job, x, pool.space.dtype))
     return DensePool(MarginalShortlist(marginals, covariance), process_scorer(job, moments, pool.space), status)
 
@@ -169,7 +178,7 @@ def _pick_one_block(
     rows, state = _first_state(dense, limits, rows, eligible, status, axes)
     shortlist = cast(MarginalShortlist, dense.shortlist)
     # No row is outside the shortlist, so there is no outside bound, and the first pick is certain.
-    block = pick_a_block(shortlist, rows, state, plan, None, state.picks.count)
+    block = pick_a_block(shortlist, rows, state, plan, best_bound_outside=None, n_picks_when_certain=state.picks.count)
     return block.picks, replace(shortlist.covariance, variance=block.downdates.variance).check_variances(state.status)
 
 
@@ -193,7 +202,14 @@ def _pick_many_blocks(
     def one_block(state: _DenseState) -> _DenseState:
         shortlist, scorer = state.method_state
         shortlist = shortlist.for_block(scorer, rows, state.picks, state.free, plan.block_size)
-        block = pick_a_block(shortlist, rows, state.with_method_state(scorer), plan, None, state.picks.count)
+        block = pick_a_block(
+            shortlist,
+            rows,
+            state.with_method_state(scorer),
+            plan,
+            best_bound_outside=None,
+            n_picks_when_certain=state.picks.count,
+        )
         is_running = can_pick(block.picks, rows, block.free, status, axes=())
         return LoopState(block.picks, block.free, (shortlist.after(block.downdates), block.scorer), status, is_running)
 

@@ -45,18 +45,20 @@ from .dense_process import DensePool, select_in_blocks
 from .marginals import Marginals, Scorer
 from .trace_weighting import has_targets, target_weights
 
-# A block prepares this many rows for each pick that it has room for.
+# A block prepares this many rows for each pick that it has room for. The number is empirical.
 _PREPARED_PER_PICK = 2
 
 
 class DenseTraceMethod(Method):
     """Greedy selection by `IOptimal` for beliefs with kernels, where the pool and the targets are small."""
 
+    # Σ covers fixed rows only, so `propose` cannot ascend a score. Every output's variance counts.
     has_lookahead = False
     serves_all_outputs = True
 
     def needs_weights(self, criterion: Any, model: Model, n_rows: int) -> bool:
-        if not has_targets(criterion):  # The trace is then that of the weights' own covariance.
+        """Ask for a Gaussian over a basis's weights for `AOptimal`, or if Σ would have too many rows or targets."""
+        if not has_targets(criterion):  # The trace is then that of the covariance of the basis's weights.
             return True
         n_targets = 0 if criterion.targets is None else len(criterion.targets)
         return max(n_rows, n_targets) > DENSE_ROWS
@@ -73,10 +75,12 @@ class DenseTraceMethod(Method):
         return replace(job, criterion=job.criterion.replace(targets=None))
 
     def scores(self, problem: PoolProblem) -> tuple[Array, Status]:
+        """Return each row's score as the first pick, from Σ, and the first fault."""
         dense = _dense_pool(problem)
         return problem.pool.call(_scores_on_this_device, dense.shortlist, problem.rows), dense.status
 
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        """Compute Σ, and make the picks from it a block at a time."""
         return select_in_blocks(problem, plan, _dense_pool(problem))
 
 
@@ -84,9 +88,11 @@ class DenseTraceMethod(Method):
 class _ScoreInDetails(Criterion):
     """The criterion that `pick_a_block` is given. It returns the scores that `_TargetShortlist` puts in `details`."""
 
+    # The shortlist is the whole pool and is always up to date, so no old score serves as a bound.
     scores_can_rise = False
 
     def score(self, rows: Candidates) -> Array:
+        """Return the scores that were worked out already."""
         return rows.details
 
 
@@ -127,7 +133,7 @@ class _TargetedOutput:
         return replace(self, numerators=(jnp.square(self.covariance.matrix) * self.weights).sum(1))
 
     def with_products(self, prepared: Array) -> Self:
-        """Compute the products for the rows at these positions."""
+        """Compute `products`, the images of the rows of Σ at these positions."""
         matrix = self.covariance.matrix
         return replace(self, products=dot(matrix[prepared] * self.weights, matrix.T))
 
@@ -188,22 +194,25 @@ class _TargetShortlist:
     def for_block(
         self, scorer: Scorer, rows: RowAttributes, picks: Picks, free: Array, block_size: int
     ) -> "_TargetShortlist":
+        """Compute the numerators afresh, and prepare the rows that then score best."""
         fresh = self.with_numerators()
-        ranks = scorer.open_ranks(fresh.marginals(fresh.no_downdates(1)), rows, picks, free)
+        ranks = scorer.open_ranks(fresh.marginals(fresh.no_downdates(block_size=1)), rows, picks, free)
         # These are the positions of the best rows that can be picked, by score per unit cost.
         prepared = shortlist(ranks, _PREPARED_PER_PICK * block_size)
         return _TargetShortlist(tuple(output.with_products(prepared) for output in fresh.outputs), prepared)
 
     def no_downdates(self, block_size: int) -> _AllDowndates:
+        """Return each output's downdates before the first pick of a block."""
         return tuple(output.no_downdates(block_size) for output in self.outputs)
 
     def marginals(self, downdates: _AllDowndates) -> Marginals:
         """Return marginals with the scores in their `details`. The criterion reads nothing else."""
-        variance = downdates[0].covariance.variance
+        variance = downdates[0].covariance.variance  # Any output's would do.
         scores = sum(map(_TargetedOutput.scores, self.outputs, downdates))
-        return Marginals(jnp.zeros_like(variance), variance, scores)
+        return Marginals(mean=jnp.zeros_like(variance), variance=variance, details=scores)
 
     def can_observe(self, downdates: _AllDowndates, position: Array) -> Array:
+        """Say whether this row is prepared, and its numerator is still accurate for every output."""
         pairs = zip(self.outputs, downdates, strict=True)
         are_accurate = [output.is_accurate(so_far, position) for output, so_far in pairs]
         return jnp.any(self.prepared == position) & jnp.stack(are_accurate).all()
@@ -211,6 +220,7 @@ class _TargetShortlist:
     def observing(
         self, downdates: _AllDowndates, position: Array, slot: Array, is_picked: Array
     ) -> tuple[_AllDowndates, Marginals]:
+        """Observe this row in every output, if it `is_picked`. Return the downdates, and its marginals from before."""
         prepared_number = jnp.argmax(self.prepared == position)
         new_downdates = tuple(
             output.observing(so_far, position, prepared_number, slot, is_picked)
@@ -219,6 +229,7 @@ class _TargetShortlist:
         return new_downdates, rows_at(self.marginals(downdates), position[None])
 
     def after(self, downdates: _AllDowndates) -> "_TargetShortlist":
+        """Apply a block's downdates to each Σ, and drop the numerators and the prepared rows."""
         outputs = tuple(
             _TargetedOutput(output.covariance.after(so_far.covariance), output.weights)
             for output, so_far in zip(self.outputs, downdates, strict=True)
@@ -226,6 +237,7 @@ class _TargetShortlist:
         return _TargetShortlist(outputs)
 
     def check_variances(self, status: Status) -> Status:
+        """Flag a variance of any output that shows its kernel to be indefinite, and record a condition number."""
         for output in self.outputs:
             status = output.covariance.check_variances(status)
         return status
@@ -254,7 +266,8 @@ def _dense_with_targets(
         moments, output_status = ProcessMoments.given_pending(predictor, job.pending, x)
         covariance, column_variances = dense_covariance(moments, columns, rows.noise_variances(predictor.noise))
         status = flag_bad_variances(status.then(output_status), rows, eligible, covariance.variance, axes=())
-        status = status.flag_row(first_flagged(~jnp.isfinite(column_variances[len(x) :])), Fault.CRITERION_INPUT_ROW)
+        target_variances = column_variances[len(x) :]
+        status = status.flag_row(first_flagged(~jnp.isfinite(target_variances)), Fault.CRITERION_INPUT_ROW)
         status = status.then(moments.check_symmetry(x, eligible))
         normalised_weights = jnp.where(jnp.isfinite(column_variances), weights, 0)
         normalised_weights /= normalised_weights.sum()
@@ -263,7 +276,7 @@ def _dense_with_targets(
             # cancel.
             normalised_weights *= 1 / (dot(normalised_weights, jnp.nan_to_num(column_variances)) + predictor.noise)
         outputs.append(_TargetedOutput(covariance, normalised_weights))
-    scorer = Scorer(_ScoreInDetails(), jnp.zeros((), dtype), predictor.noise)
+    scorer = Scorer(_ScoreInDetails(), level=jnp.zeros((), dtype), noise=predictor.noise)
     return DensePool(_TargetShortlist(tuple(outputs)), scorer, status)
 
 
@@ -286,6 +299,6 @@ def _columns_and_weights(job: SelectionJob, x: Array, n_real: Array | None, dtyp
 def _scores_on_this_device(whole_pool: _TargetShortlist, rows: RowAttributes, *, axes: Axes) -> Array:
     """Return the scores of this device's rows, before any pick."""
     fresh = whole_pool.with_numerators()
-    scores = fresh.marginals(fresh.no_downdates(1)).details
+    scores = fresh.marginals(fresh.no_downdates(block_size=1)).details
     n_here = len(rows.ids)
     return lax.dynamic_slice_in_dim(scores, first_row_number(n_here, axes), n_here)

@@ -49,6 +49,7 @@ from .block import ShortlistRows, pick_a_block
 from .dense_process import MarginalShortlist, makes_few_picks, process_scorer, select_by_marginals
 from .marginals import MarginalLookahead, Marginals, Scorer, marginals_of, scorer_among
 
+# These sizes are empirical.
 # Each device's shortlist has this many rows.
 _SHORTLIST_ROWS = 1024
 # Every row's first bound is its variance given this many slots.
@@ -67,17 +68,21 @@ class LazyProcessMethod(Method):
     """Lazy greedy selection for a belief with a kernel."""
 
     def makes_few_picks(self, job: SelectionJob) -> bool:
+        """Say whether `dense_process` would pick from a small pool without forming its covariance."""
         return makes_few_picks(job)
 
     def lookahead(self, problem: PoolProblem) -> tuple[_ProcessLookahead, Status]:
+        """Return the process and the criterion given the pending rows, with a slot for each of the job's picks."""
         job = problem.job
         # `propose` asks for a few variances at a time, so inverting the Cholesky factor would not save time.
         return _begin(problem, room=job.capacity, n_rows=0 if job.makes_picks else len(problem.pool))
 
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        """Pick by the dense covariance of a small pool, by passes if scores can rise, and otherwise by bounds."""
         job, pool = problem.job, problem.pool
         if len(pool) * lax.axis_size(pool.axes) <= DENSE_ROWS:
             return select_by_marginals(problem, plan)
+        # The process must be able to hold the labelled rows and the picks.
         check_row_count(cast(FunctionSpace, job.view).n_rows + job.capacity)
         block_size = min(SPARE_ROWS, job.capacity)
         # A block is written to the slots whole, even where only its first picks are made.
@@ -157,6 +162,10 @@ def _select_by_bounds(
     pool, rows = problem.pool, problem.rows
     queue_size = _TIGHTENED_AT_ONCE * max(int(_QUEUED_SHARE * len(pool)) // _TIGHTENED_AT_ONCE, 1)
 
+    def has_queued_rows(carry: tuple[_ProcessBounds, _TighteningQueue]) -> Array:
+        _, queue = carry
+        return queue.has_rows
+
     def tighten(carry: tuple[_ProcessBounds, _TighteningQueue]) -> tuple[_ProcessBounds, _TighteningQueue]:
         method_state, queue = carry
         lookahead, marginals = method_state.lookahead, method_state.marginals
@@ -171,7 +180,7 @@ def _select_by_bounds(
 
     def pick(state: LoopState[_ProcessBounds]) -> LoopState[_ProcessBounds]:
         queue = pool.call(_queue_best_rows, state.method_state, rows, state.picks, state.free, size=queue_size)
-        method_state, queue = pool.loop(lambda carry: carry[1].has_rows, tighten, (state.method_state, queue))
+        method_state, queue = pool.loop(has_queued_rows, tighten, (state.method_state, queue))
         lookahead, marginals = method_state.lookahead, method_state.marginals
         positions, shortlist_rows, best_bound_outside = pool.call(
             _draw_shortlist, queue.ranks, marginals, rows, state.free, size=_SHORTLIST_ROWS
@@ -203,6 +212,7 @@ def _first_bounds(shared: tuple[SelectionJob, ProcessMoments], chunk: Chunk) -> 
 
 
 def _first_slot_counts(eligible: Array) -> Array:
+    """Return `_FIRST_SLOTS` for each row. `eligible` gives only the number of rows."""
     return jnp.full(len(eligible), _FIRST_SLOTS, jnp.int32)
 
 
@@ -215,7 +225,7 @@ def _queue_best_rows(
     return _TighteningQueue(
         ranks=ranks,
         best_exact_ranks=jnp.full(_SHORTLIST_ROWS // 2, -jnp.inf, ranks.dtype),
-        positions=jnp.pad(best, (0, size - len(best)), "edge"),
+        positions=jnp.pad(best, (0, size - len(best)), mode="edge"),
         count=jnp.int32(len(best)),
         n_slots=count_used(method_state.lookahead.moments.kernel.sqrt_precision),
         has_rows=jnp.bool(True),
@@ -263,7 +273,7 @@ def _record_and_queue_next(
     queue_size, n_rows = len(queue.positions), len(n_slots)
     n_used = count_used(sqrt_precision)
     is_queued = (jnp.arange(queue_size) < queue.count) & (queue.ranks[queue.positions] > -jnp.inf)
-    positions = jnp.where(is_queued, queue.positions, n_rows)
+    positions = jnp.where(is_queued, queue.positions, n_rows)  # Writes to the position `n_rows` are dropped.
     tighter_ranks = as_ranks(tighter.ranks, is_queued)
     variance = variance.at[positions].set(tighter.variance, mode="drop")
     n_slots = n_slots.at[positions].set(queue.n_slots, mode="drop")
@@ -271,8 +281,9 @@ def _record_and_queue_next(
     newly_exact = jnp.where(queue.n_slots >= n_used, tighter_ranks, -jnp.inf)
     best_exact_ranks, _ = lax.top_k(jnp.append(queue.best_exact_ranks, newly_exact), len(queue.best_exact_ranks))
 
-    is_above_cut = ranks > best_exact_ranks[-1]
-    ties_with_best = at_least(ranks, best_exact_ranks[0]) & (ranks > -jnp.inf)
+    best_exact_rank, cut = best_exact_ranks[0], best_exact_ranks[-1]
+    is_above_cut = ranks > cut
+    ties_with_best = at_least(ranks, best_exact_rank) & (ranks > -jnp.inf)
     is_too_loose = (n_slots < n_used) & (is_above_cut | ties_with_best)
     # Double the fewest slots, and round up to a number that `variance_bounds` has a compiled branch for.
     step = leading_step(len(sqrt_precision))
@@ -334,8 +345,15 @@ def _pick_from_shortlist(
     x, (rows, free, marginals) = all_gather((shortlist_pool.x, shortlist_rows), axes)
     moments = lookahead.moments
     covariance, _ = dense_covariance(moments, x, rows.noise_variances(moments.predictor.noise))
-    state = LoopState(picks, free, lookahead.scorer, status, jnp.bool(True))
-    block = pick_a_block(MarginalShortlist(marginals, covariance), rows, state, plan, best_bound_outside, picks.count)
+    state = LoopState(picks, free, method_state=lookahead.scorer, status=status, is_running=jnp.bool(True))
+    block = pick_a_block(
+        MarginalShortlist(marginals, covariance),
+        rows,
+        state,
+        plan,
+        best_bound_outside,
+        n_picks_when_certain=picks.count,
+    )
 
     is_made = jnp.arange(plan.block_size) < block.picks.count - picks.count
     # The block's unused places get a precision of zero, which leaves their slots unused.
@@ -393,7 +411,10 @@ def _rank_whole_pool(
 
 
 def _direction_of_last_pick(kernel: PosteriorKernel) -> Array:
-    """Return the vector a over slots such that the last pick lowers a row's variance by (a · `kernel.products`)²."""
+    """Return the vector a over slots such that the last pick lowers a row's variance by (a · p)².
+
+    Here p is `kernel.products` of the row: its kernel value with the row in each slot.
+    """
     return kernel.downdate_direction(count_used(kernel.sqrt_precision) - 1)
 
 

@@ -23,7 +23,8 @@ what those two observations would leave.
 
 A `Factored` basis has the features φ = Aψ, for a constant matrix A that is costly to apply to every row. A pass over
 the pool may use the *unmixed* features ψ instead. A is then *folded* into whatever multiplies them: φ · u = ψ · Aᵀu, so
-u is replaced by Aᵀu, and likewise the mean and the root. See `UnmixedPool`.
+u is replaced by Aᵀu, and likewise the mean and the root. See `UnmixedPool`, and `absorb_whitening`, which
+does the folding.
 
 There are m features, and a shortlist has s rows. `rows` holds rows' attributes, such as their indices and costs, and
 `free` marks those that the mask, the earlier picks and the quotas allow. `pool.call` and `pool.call_optimised` both run
@@ -59,6 +60,7 @@ from .block import ShortlistRows, pick_a_block
 from .marginals import MarginalLookahead, Marginals, Scorer, marginals_of, scorer_among, scorer_for
 
 # Up to this many picks are always applied to the pool by subtraction, however cheap fresh variances would be.
+# The number is empirical.
 _ALWAYS_SUBTRACTED = 16
 # A copy's ceiling is raised by this factor, so that rounding cannot put it below the true variance.
 _CEILING_MARGIN = 1.001
@@ -127,12 +129,14 @@ class LazyWeightsMethod(Method):
     """Lazy greedy selection for a belief over weights."""
 
     def lookahead(self, problem: PoolProblem) -> tuple[MarginalLookahead[WeightMoments], Status]:
+        """Return the weights and the criterion given the pending rows, with room to observe the job's picks."""
         lookahead, status = _first_lookahead(problem)
         if problem.job.makes_picks:
             lookahead = replace(lookahead, moments=lookahead.moments.with_room(problem.job.capacity))
         return lookahead, status
 
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        """Score the pool once, and then pick in rounds, each of which draws a shortlist and updates the pool."""
         job, pool, rows = problem.job, problem.pool, problem.rows
         lookahead, status = _first_lookahead(problem)
         is_one_shortlist = pool.shortlist_size(plan) == len(pool)
@@ -146,7 +150,8 @@ class LazyWeightsMethod(Method):
             n_copies = count_earlier_copies(pool, rows, problem.eligible, marginals.variance)
         floor, ceiling = pool.call(_floor_and_ceiling, marginals.variance, n_copies, rows, lookahead.scorer.noise)
         status = pool.call(flag_bad_rows, status, rows, problem.eligible, marginals.variance)
-        method_state = _WeightBounds(replace(marginals, floor=floor, ceiling=ceiling), effects, as_leaf(0, np.int32))
+        marginals = replace(marginals, floor=floor, ceiling=ceiling)
+        method_state = _WeightBounds(marginals, effects, n_applied=as_leaf(0, np.int32))
 
         # A row whose score can rise might overtake at any pick, so then every shortlist must end after one.
         best_bound_outside = None
@@ -184,7 +189,8 @@ def _before_picks(
     """
     moments, scorer = lookahead.moments, lookahead.scorer
     zeros = jnp.zeros((capacity + SPARE_ROWS, len(moments.mean)), scorer.noise.dtype)
-    effects = _PickEffects(scorer, moments.root.with_room(capacity, plan.block_size), zeros, zeros, plan)
+    root = moments.root.with_room(capacity, spare=plan.block_size)
+    effects = _PickEffects(scorer, root, downdates=zeros, observed=zeros, plan=plan)
     return moments.for_unmixed_features(basis), effects
 
 
@@ -195,6 +201,7 @@ def _floor_and_ceiling(
 
     Observing c copies of a row takes its variance from v to 1 / (1/v + c/noise), and other picks only lower it more.
     """
+    # `allowed_fall` is the factor of shrinkage that loses a third of the digits.
     floor = variance / allowed_fall(variance.dtype)
     if n_copies is None:
         return floor, None
@@ -268,9 +275,8 @@ def _pick_while_sure(
         method_state, n_picks = state.method_state, state.picks.count
         # The backlog is the picks still to be subtracted from the variances. Once the loop is to stop, the variances
         # are not read again, so the backlog is left empty.
-        backlog = Backlog(
-            method_state.effects.downdates, jnp.where(state.is_running, method_state.n_applied, n_picks), n_picks, plan
-        )
+        start = jnp.where(state.is_running, method_state.n_applied, n_picks)
+        backlog = Backlog(method_state.effects.downdates, start=start, stop=n_picks, plan=plan)
         variance = apply_backlog(shortlist, method_state.marginals.variance, backlog)
         state = state.with_method_state(method_state.with_variance(variance, n_picks))
         best, is_above_floor = _best_row(state, rows, axes)
@@ -304,18 +310,22 @@ class _WhitenedShortlist:
     noise: Array
 
     def no_downdates(self, block_size: int) -> _UpdateAndVariances:
+        """Return an empty update to the root, and the rows' exact variances."""
         return RootUpdate.empty(block_size, self.z), squared_norms(self.z)
 
     def marginals(self, so_far: _UpdateAndVariances) -> Marginals:
+        """Return the rows' marginals, with the variances that the block's picks have left."""
         _, variance = so_far
         return replace(self.bounds, variance=variance)
 
     def can_observe(self, so_far: _UpdateAndVariances, position: Array) -> bool:
+        """Allow any row, since every row's whitened features are at hand."""
         return True
 
     def observing(
         self, so_far: _UpdateAndVariances, position: Array, slot: Array, is_picked: Array
     ) -> tuple[_UpdateAndVariances, Marginals]:
+        """Observe this row, if it `is_picked`. Return the block's new state, and the row's marginals from before."""
         update, variance = so_far
         update, downdate, row_variance = update.with_observation(
             self.z[position], self.noise[position], slot, is_picked
@@ -361,19 +371,20 @@ class _PoolUpdate:
     Attributes:
         pool: the candidates.
         rows: their attributes.
-        passes: the pool to make passes over. `passes.pool` has the same rows, with unmixed features if those are
-            cheaper. `passes.basis` is then the basis whose matrix must be folded in, and is otherwise None.
+        unmixed: the pool to make passes over. `unmixed.pool` has the same rows, with unmixed features if those are
+            cheaper. `unmixed.basis` is then the basis whose matrix must be folded in, and is otherwise None.
         first_root: the root before any pick, from which the current root is recomputed.
         is_one_shortlist: whether the pool is so small that its shortlist holds every row.
     """
 
     pool: Pool
     rows: RowAttributes
-    passes: UnmixedPool
+    unmixed: UnmixedPool
     first_root: Root
     is_one_shortlist: bool
 
     def __call__(self, state: _State) -> _State:
+        """Subtract the new picks if they are few. Recompute if they are many, or if the best row is below its floor."""
         pool = self.pool
         state = self.show_pool_to_criterion(state)
         if self.is_one_shortlist:
@@ -398,17 +409,17 @@ class _PoolUpdate:
         """Lower the pool's variances by the downdates of the picks that have not yet been applied to them."""
         method_state = state.method_state
         downdates = method_state.effects.downdates
-        if self.passes.basis is not None:
-            downdates = self.pool.call(_folded_downdates, self.passes.basis, downdates)
+        if self.unmixed.basis is not None:
+            downdates = self.pool.call(_folded_downdates, self.unmixed.basis, downdates)
         backlog = Backlog(downdates, method_state.n_applied, state.picks.count, method_state.effects.plan)
-        variance = apply_backlog(self.passes.pool, method_state.marginals.variance, backlog)
+        variance = apply_backlog(self.unmixed.pool, method_state.marginals.variance, backlog)
         return state.with_method_state(method_state.with_variance(variance, state.picks.count))
 
     def _recompute(self, state: _State) -> _State:
         """Make the root afresh, and compute the pool's variances and their floors from it."""
         method_state = state.method_state
-        root, root_for_passes = self.pool.call(_fresh_roots, method_state.effects, self.first_root, self.passes.basis)
-        variance, floor = self.passes.pool.map(_variances_and_floors, root_for_passes)
+        root, root_for_passes = self.pool.call(_fresh_roots, method_state.effects, self.first_root, self.unmixed.basis)
+        variance, floor = self.unmixed.pool.map(_variances_and_floors, root_for_passes)
         marginals = replace(method_state.marginals, variance=variance, floor=floor)
         return state.with_method_state(
             _WeightBounds(marginals, replace(method_state.effects, root=root), state.picks.count)
@@ -443,5 +454,6 @@ def _fresh_roots(effects: _PickEffects, first_root: Root, basis: Factored | None
 
 
 def _variances_and_floors(root: Root, chunk: Chunk) -> tuple[Array, Array]:
+    """Return a chunk's variances, computed afresh from the root, and their floors."""
     variance = root.variances(chunk.phi)
     return variance, variance / allowed_fall(variance.dtype)

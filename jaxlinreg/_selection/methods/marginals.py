@@ -55,7 +55,7 @@ class Marginals:
     Attributes:
         mean: each row's centred mean, (n,).
         variance: its latent variance, (n,).
-        details: what the criterion's `describe` returned for these rows.
+        details: whatever else the criterion needs of these rows, which its `describe` computed from their inputs.
         floor: the least variance that can be trusted, where variances are lowered by subtraction, (n,), or None.
         ceiling: the most variance that a row can have when it is picked, (n,), or None. It is inf unless the row is
             identical to some earlier rows of the pool. Ties go to the earliest row, so those copies are picked first,
@@ -108,7 +108,7 @@ class Scorer:
     noise: Array
 
     def candidates(self, marginals: Marginals, rows: RowAttributes) -> Candidates:
-        """Return the rows as a criterion sees them."""
+        """Return the rows as a criterion sees them. The cost is raised for a row that may miss a requirement."""
         return Candidates(
             mean=self.level + marginals.mean,
             variance=marginals.variance_bound,
@@ -174,7 +174,8 @@ def scorer_for(job: SelectionJob, level: Array, noise: Array, marginals_at: Call
     scorer = Scorer(jax.tree.map(in_working_precision, job.criterion), level, noise)
     if job.pending is None:
         return scorer
-    return lax.scan(count_as_picked, scorer, (marginals_at(job.pending.x), job.pending.is_real))[0]
+    scorer, _ = lax.scan(count_as_picked, scorer, (marginals_at(job.pending.x), job.pending.is_real))
+    return scorer
 
 
 def scorer_among(
@@ -195,6 +196,7 @@ class MarginalLookahead(Generic[MomentsT]):
     scorer: Scorer
 
     def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
+        """Score every row of the pool in one pass, and flag the first eligible row whose variance is invalid."""
         pool, rows, eligible = problem.pool, problem.rows, problem.eligible
         marginals = pool.map(marginals_of, (problem.job, self.moments))
         flag_faults = flag_bad_variances if self.moments.can_be_indefinite else flag_bad_rows
@@ -202,19 +204,22 @@ class MarginalLookahead(Generic[MomentsT]):
         return pool.call(_scores_of_pool, self.scorer, marginals, rows, eligible), status
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
+        """Return the ranks of a chunk's rows, with no costs or noise scales."""
         return self.scorer.ranks(marginals_of((job, self.moments), chunk), RowAttributes.plain(len(chunk.x)))
 
     def rank_all(self, job: SelectionJob, pool: HeldPool, is_open: Array, status: Status) -> tuple[Self, Array, Status]:
+        """Show the criterion all the candidates. Return the new lookahead, their ranks, and any fault."""
         marginals, rows = pool.map(marginals_of, (job, self.moments)), RowAttributes.plain(len(pool))
-        scorer = self.scorer.among(marginals, rows, is_open, ())
+        scorer = self.scorer.among(marginals, rows, is_open, axes=())
         status = status.flag((marginals.variance < 0).any(), Fault.INDEFINITE)
         return replace(self, scorer=scorer), scorer.ranks(marginals, rows), status
 
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple["MarginalLookahead[MomentsT]", Array]:
+        """Observe the chunk's one row, and update the criterion. Return the new lookahead, and the row's old score."""
         marginals = marginals_of((job, self.moments), chunk)
         row = RowAttributes.plain(1)
         moments = self.moments.observing(chunk, self.scorer.noise)
-        scorer = self.scorer.after(marginals, row, jnp.bool(True))
+        scorer = self.scorer.after(marginals, row, is_picked=jnp.bool(True))
         return MarginalLookahead(moments, scorer), self.scorer.scores(marginals, row)[0]
 
 

@@ -52,16 +52,20 @@ class _FunctionLookahead(abc.ABC):
         """Add to the status any fault in the belief's Cholesky factor, and that factor's condition number."""
 
     def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
+        """Call the function on the whole pool, and flag the first eligible row that is bad or scores NaN."""
         return _score_rows(problem, self, problem.eligible, status)
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
+        """Return the function's scores of a chunk's rows. With no costs, those are the ranks."""
         scores, _ = _call_criterion((job, self), chunk)
         return scores
 
     def rank_all(self, job: SelectionJob, pool: HeldPool, is_open: Array, status: Status) -> tuple[Self, Array, Status]:
+        """Return this lookahead unchanged, every candidate's rank, and any fault in the belief's factor."""
         return self, pool.map(self.ranks, job), self.check_factor(status)
 
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple[Self, Array]:
+        """Observe the chunk's one row with the model's noise. Return the new lookahead, and the row's old score."""
         return self.observing(chunk.phi[0], self.belief.model.beta), self.ranks(job, chunk)[0]
 
 
@@ -78,10 +82,12 @@ class _FunctionOfPosterior(_FunctionLookahead):
         return cls(Posterior(model, weights.mean, weights.root.factor, weights.status.ok)), weights.status
 
     def observing(self, phi: Array, noise_precision: Array) -> Self:
+        """Add the row's term to the Cholesky factor of the weights' precision."""
         factor = add_row(self.belief.factor, whiten(self.belief.factor, phi), noise_precision)
         return replace(self, belief=replace(self.belief, factor=factor))
 
     def check_factor(self, status: Status) -> Status:
+        """Check the factor as it is now, and add any fault and its condition number to the status."""
         return status.then(factor_status(self.belief.factor))
 
 
@@ -107,15 +113,17 @@ class _FunctionOfProcess(_FunctionLookahead):
         pending = job.pending
         if pending is None:
             # A row of padding changes nothing, and gives even a prior the buffers of a Process.
-            pending = Pending(jnp.nan_to_num(first_row.x, posinf=0, neginf=0), jnp.zeros(len(first_row), bool))
+            finite_x = jnp.nan_to_num(first_row.x, posinf=0, neginf=0)
+            pending = Pending(finite_x, is_real=jnp.zeros(len(first_row), bool))
         is_bad = pending.is_real & ~jnp.isfinite(space.squared_lengths(space.features(pending.x)))
-        slots = Slots(view.n_slots + len(pending.x) + job.capacity, has_room=True)
         # The buffers get room for the pending rows and all the picks. Padding is observed with zero precision.
+        slots = Slots(view.n_slots + len(pending.x) + job.capacity, has_room=True)
         process, later_status = view.with_predicted_labels(pending.x, pending.is_real * view.model.beta, slots)
         status = Status.clean(space.dtype).flag_row(first_flagged(is_bad), Fault.INPUT_ROW).then(later_status)
         return cls(process, space, status), status
 
     def observing(self, phi: Array, noise_precision: Array) -> Self:
+        """Condition the process on the row, in one of its spare slots."""
         x = self.space.inputs(phi[None])
         process, status = FunctionSpace.of(self.belief).with_predicted_labels(
             x, noise_precision[None], self.belief._slots
@@ -123,6 +131,7 @@ class _FunctionOfProcess(_FunctionLookahead):
         return replace(self, belief=process, status=self.status.then(status))
 
     def check_factor(self, status: Status) -> Status:
+        """Add to the status whatever was found as the rows were observed."""
         return status.then(self.status)
 
 
@@ -132,9 +141,11 @@ class _RescoringMethod(Method):
     can_pad_pool = False  # The function may have captured an array with one entry for each row.
 
     @abc.abstractmethod
-    def lookahead(self, problem: PoolProblem) -> tuple[_FunctionLookahead, Status]: ...
+    def lookahead(self, problem: PoolProblem) -> tuple[_FunctionLookahead, Status]:
+        """Return the belief that the function is first handed, given the pending rows, and any fault."""
 
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        """Make one pick in each round, after calling the function on the whole pool."""
         pool, rows = problem.pool, problem.rows
 
         def pick(state: LoopState[_FunctionLookahead]) -> LoopState[_FunctionLookahead]:
@@ -151,6 +162,7 @@ class RescoringWeightsMethod(_RescoringMethod):
     """Greedy selection by a plain function, for a belief over weights."""
 
     def lookahead(self, problem: PoolProblem) -> tuple[_FunctionLookahead, Status]:
+        """Return a lookahead that holds a `Posterior`, given the pending rows."""
         return problem.pool.call(_FunctionOfPosterior.of, problem.job, starting_weights(problem))
 
 
@@ -158,6 +170,7 @@ class RescoringProcessMethod(_RescoringMethod):
     """Greedy selection by a plain function, for a belief with a kernel."""
 
     def lookahead(self, problem: PoolProblem) -> tuple[_FunctionLookahead, Status]:
+        """Return a lookahead that holds a `Process`. Raise if a process cannot hold the labelled rows and the picks."""
         job = problem.job
         check_row_count(cast(FunctionSpace, job.view).n_rows + job.capacity)
         return problem.pool.call_optimised(_FunctionOfProcess.of, job, problem.first_rows(1))
@@ -185,6 +198,7 @@ def _call_criterion(shared: tuple[SelectionJob, _FunctionLookahead], chunk: Chun
     squared_lengths = HeldPool(chunk.x, chunk.space, phi=chunk.cached_features).map(_squared_lengths, None)
     is_good = jnp.isfinite(squared_lengths).reshape(-1, *[1] * (x.ndim - 1))
     good_x = jnp.where(is_good, x, x[is_good.argmax()])
+    # `criterion.fn` is the user's function, wrapped as a pytree so that it can go into a program.
     scores = jnp.asarray(call_traceable(job.criterion.fn, lookahead.belief, good_x))
     if scores.shape != (len(x),):
         raise ValueError(f"Expected the criterion to return one score per row, shape ({len(x)},); got {scores.shape}.")
@@ -225,7 +239,7 @@ def _pick_best(
     rows, scores, ranks = all_gather(best, axes)
     position = rows.position_of(BestRow.of(ranks, rows.ids).index)
     noise_precision = 1 / rows.noise_variances(1 / lookahead.belief.model.beta)[position]
-    picks = picks.extended(rows_at(rows, position[None]), scores[position[None]], jnp.int32(1))
+    picks = picks.extended(rows_at(rows, position[None]), scores[position[None]], count=jnp.int32(1))
     return picks, lookahead.observing(own_row.gathered_features()[position], noise_precision)
 
 

@@ -14,6 +14,8 @@ then checks:
 Each row has a *priority* for the next shortlist, which is how near it came to beating some proposal. So a few passes
 usually settle every draw.
 
+Consecutive draws form *sets* of `set_size`, and the draws of a set share their features.
+
 A draw's *level* is a constant, such as an intercept's part, which could round the differences between rows away. So it
 is left out until the end. A `rank` here is just a value or a priority. `rows` holds rows' attributes, such as their
 indices and groups. The array work goes through the `Pool`, on every device that holds rows: `pool.map` makes a pass in
@@ -48,6 +50,7 @@ from ..plan import SPARE_ROWS, BlockPlan
 from ..pools.pool import Chunk, HeldPool
 from ..ranking import BestRow, ProposingShortlist, as_ranks
 
+# These three numbers are empirical, and affect only the speed.
 # A shortlist has at least this many rows for each draw, if the pool has as many.
 _ROWS_PER_DRAW = 8
 # A row's first priority is the mean of its values under this many draws, plus this many of their standard deviations.
@@ -66,20 +69,24 @@ class _DrawLookahead(Lookahead):
 
     def values(self, chunk: Chunk) -> Array:
         """Return each row's value under the next draw, without its level."""
-        return dot(self.draws.features(chunk.phi, self.number // self.draws.set_size), self.draws.weights[self.number])
+        set_number = self.number // self.draws.set_size
+        return dot(self.draws.features(chunk.phi, set_number), self.draws.weights[self.number])
 
     def scores(self, chunk: Chunk) -> Array:
         """Return each row's value under the next draw."""
         return self.draws.levels[self.number] + self.values(chunk)
 
     def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
+        """Return every row's value under the next draw, and flag the first eligible one that is not finite."""
         scores = problem.pool.map(_DrawLookahead.scores, self, row_size=self.draws.row_size)
         return scores, problem.pool.call(flag_bad_rows, status, problem.rows, problem.eligible, scores)
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
+        """Rank a chunk's rows by their values without the level, which is the same for them all."""
         return self.values(chunk)
 
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple["_DrawLookahead", Array]:
+        """Move on to the following draw, and return the picked row's value under this one."""
         return _DrawLookahead(self.draws, self.number + 1), self.scores(chunk)[0]
 
 
@@ -94,13 +101,16 @@ class _ThompsonMethod(Method):
         """Draw functions of the pool's `phi`, negated if the criterion minimises, so that higher is better."""
 
     def lookahead(self, problem: PoolProblem) -> tuple[_DrawLookahead, Status]:
+        """Draw a function for each pick, or just one for `score`, and start at the first."""
         draws, status = self.draws(problem, max(problem.job.capacity, 1))
         return _DrawLookahead(draws, as_leaf(0, np.int32)), status
 
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        """Draw a function for each pick, and then propose, test and settle picks in rounds."""
         job, pool, rows = problem.job, problem.pool, problem.rows
         draws, status = self.draws(problem, job.capacity)
-        priorities = pool.map(_first_priorities, draws, row_size=draws.weights.shape[1])
+        _, m = draws.weights.shape
+        priorities = pool.map(_first_priorities, draws, row_size=m)
         status = pool.call(flag_bad_rows, status, rows, problem.eligible, priorities)
         # With 0 as its fraction of the pool, a shortlist has the plan's least size, which does not grow with the pool.
         least_size = pool.proposing_size(replace(plan, proposing_share=0))
@@ -126,6 +136,7 @@ class ThompsonWeightsMethod(_ThompsonMethod):
     """Thompson sampling by draws of a basis's weights."""
 
     def draws(self, problem: PoolProblem, count: int) -> tuple[Draws, Status]:
+        """Draw weights from their Gaussian, given the pending rows."""
         weights, constants = starting_weights_and_constants(problem)
         return problem.pool.call(_draws_of_weights, problem.job, weights, constants, count=count), weights.status
 
@@ -134,9 +145,11 @@ class ThompsonProcessMethod(_ThompsonMethod):
     """Thompson sampling by pathwise draws from a Gaussian process. A pool's `phi` is then its inputs."""
 
     def needs_weights(self, criterion: Criterion, model: Model, n_rows: int) -> bool:
+        """Ask for a belief over weights if the kernel has no pathwise draws, as a user's own kernel has none."""
         return not is_drawn_by_paths(model)
 
     def draws(self, problem: PoolProblem, count: int) -> tuple[Draws, Status]:
+        """Draw functions from the process, given the pending rows."""
         return problem.pool.call_optimised(_draws_of_process, problem.job, problem.first_rows(1), count=count)
 
 
@@ -146,10 +159,11 @@ def _draws_of_weights(
     """Draw the weights. The features that are the same in every row, such as an intercept, go into the levels."""
     drawn = draw_weights(job.criterion.key, count, weights.mean, weights.root)
     varying_features = jax.tree_util.Partial(_less_constants, constants.values)
-    return _oriented(job, Draws(varying_features, drawn, dot(drawn, constants.values), count))
+    return _oriented(job, Draws(varying_features, drawn, levels=dot(drawn, constants.values), set_size=count))
 
 
 def _less_constants(constants: Array, phi: Array, set_number: Array) -> Array:
+    """Return the features less their constant values. All the draws are one set, so its number is not read."""
     return phi - constants
 
 
@@ -169,7 +183,8 @@ def _oriented(job: SelectionJob, draws: Draws) -> Draws:
 
 def _first_priorities(draws: Draws, chunk: Chunk) -> Array:
     """Guess which rows some draw will want, by an upper confidence bound."""
-    values = dot(draws.features(chunk.phi, jnp.int32(0)), draws.weights[: min(_PRIORITY_DRAWS, draws.set_size)].T)
+    first_set = jnp.int32(0)
+    values = dot(draws.features(chunk.phi, first_set), draws.weights[: min(_PRIORITY_DRAWS, draws.set_size)].T)
     return values.mean(1) + _PRIORITY_DEVIATIONS * values.std(1)
 
 
@@ -192,22 +207,24 @@ def _propose_for_all_draws(
 
     `rows` and `free` are the shortlist's. A draw that finds no free row gets a score of −inf.
     """
-    inputs = shortlist.gathered_features()
+    phi = shortlist.gathered_features()
     rows, free = all_gather((rows, free), axes)
     # The spare rows let the last block be sliced whole.
     weights = jnp.pad(draws.weights, ((0, SPARE_ROWS), (0, 0)))
 
     def one_set(carry: _PicksAndFree) -> _PicksAndFree:
         """Propose for the rest of the set of draws that the next draw is in, which share their features."""
-        set_number = carry[0].count // draws.set_size
-        features = draws.features(inputs, set_number)
+        picks, _ = carry
+        set_number = picks.count // draws.set_size
+        features = draws.features(phi, set_number)
 
         def is_unfinished(carry: _PicksAndFree) -> Array:
             picks, _ = carry
             return picks.wants_more & (picks.count < (set_number + 1) * draws.set_size)
 
         def one_block(carry: _PicksAndFree) -> _PicksAndFree:
-            values = dot(lax.dynamic_slice_in_dim(weights, carry[0].count, plan.block_size), features.T)
+            picks, _ = carry
+            values = dot(lax.dynamic_slice_in_dim(weights, picks.count, plan.block_size), features.T)
 
             def one_draw(slot: Array, carry: _PicksAndFree) -> _PicksAndFree:
                 picks, free = carry
@@ -219,7 +236,12 @@ def _propose_for_all_draws(
 
         return lax.while_loop(is_unfinished, one_block, carry)
 
-    return lax.while_loop(lambda carry: carry[0].wants_more, one_set, (picks, free))[0]
+    def wants_more(carry: _PicksAndFree) -> Array:
+        picks, _ = carry
+        return picks.wants_more
+
+    proposed, _ = lax.while_loop(wants_more, one_set, (picks, free))
+    return proposed
 
 
 class _DrawProposals(NamedTuple):
@@ -275,6 +297,7 @@ def _settle_first(proposed: Picks, count: Array | int) -> Picks:
 
 
 def _settle_all(proposed: Picks) -> Picks:
+    """Keep every proposal that found a row. That is right if the shortlist was the whole pool."""
     return _settle_first(proposed, proposed.capacity)
 
 
@@ -295,5 +318,5 @@ def _settle_before_first_miss(
 
 
 def _add_levels(picks: Picks, levels: Array) -> Picks:
-    """Add its draw's level to each pick's score."""
+    """Add its draw's level to each pick's score. The buffer of scores has `SPARE_ROWS` more entries than draws."""
     return replace(picks, scores=picks.scores + jnp.pad(levels, (0, SPARE_ROWS)))
