@@ -143,10 +143,11 @@ class Quota:
     def filling_pick(self, groups: Array, n_picks: Array) -> Array:
         """Return, for each of these groups, the number of the pick among the first `n_picks` that filled it.
 
-        That is NO_ROW for a group that is still below the maximum.
+        That is NO_ROW, the largest int32, for a group that is still below the maximum.
         """
         numbers = jnp.arange(len(self.groups), dtype=jnp.int32)
         numbers = jnp.where(self.fills_group & (numbers < n_picks), numbers, NO_ROW)
+        # Sorting by group and then by number puts the pick that filled a group first among that group's.
         sorted_groups, numbers = lax.sort((self.groups, numbers), num_keys=2)
         places = _search_sorted(sorted_groups, groups).clip(max=len(sorted_groups) - 1)
         return jnp.where(sorted_groups[places] == groups, numbers[places], NO_ROW)
@@ -178,16 +179,24 @@ class Picks:
     @classmethod
     def empty(cls, limits: PickLimits, dtype: jnp.dtype) -> "Picks":
         """Return the record before the first pick."""
-        indices = jnp.full(limits.capacity + SPARE_ROWS, -1, jnp.int32)
-        # The budget gets a relative tolerance, so that costs whose sum equals it up to rounding still fit. The cap of
-        # 0.25 keeps the tolerance from admitting a further integer cost.
+        indices = jnp.full(limits.capacity + SPARE_ROWS, -1, jnp.int32)  # No row has the index −1.
+        # The budget gets a tolerance of a few epsilons, so that costs whose sum equals it up to rounding still fit. The
+        # cap of 0.25 keeps the tolerance from admitting a further integer cost.
         budget = jnp.asarray(jnp.inf if limits.budget is None else limits.budget, dtype)
         budget += jnp.minimum(8 * jnp.finfo(dtype).eps * budget, 0.25)
         quota = None
         if limits.per_group is not None:
-            quota = Quota(limits.per_group, indices, jnp.zeros(len(indices), bool))
+            quota = Quota(limits.per_group, groups=indices, fills_group=jnp.zeros(len(indices), bool))
         scores = jnp.zeros(len(indices), dtype)
-        return cls(indices, scores, jnp.int32(0), jnp.int32(limits.n_wanted), budget, quota, limits.repeats)
+        return cls(
+            indices,
+            scores,
+            count=jnp.int32(0),
+            n_wanted=jnp.int32(limits.n_wanted),
+            budget_left=budget,
+            quota=quota,
+            repeats=limits.repeats,
+        )
 
     @property
     def capacity(self) -> int:
@@ -236,6 +245,7 @@ class Picks:
         positions = _search_sorted(rows.ids, indices).astype(jnp.int32)
         is_made = jnp.arange(self.capacity, dtype=jnp.int32) < self.count
         is_here = is_made & (jnp.take(rows.ids, positions, mode="clip") == indices)
+        # Any other pick is sent out of bounds, where the write is dropped.
         return free.at[jnp.where(is_here, positions, len(free))].set(False, mode="drop")
 
     def last_pick_with_room(self, rows: RowAttributes) -> Array:

@@ -4,7 +4,8 @@ A *shortlist* is a subset of the most promising candidates. Shortlists may be ne
 *innermost*. A *block* is a series of picks from one shortlist, during which no other row is read. Some methods only
 *propose* a block from a shortlist, and then test the proposals against the rest of the pool.
 
-Throughout, n is the number of rows, m the number of features, and an *entry* is one feature of one row.
+Throughout, n is the number of rows, m the number of features, and an *entry* is one feature of one row. The sizes
+and thresholds in this file are empirical.
 """
 
 import dataclasses
@@ -125,7 +126,8 @@ class BlockPlan:
             number, state = carry
             return number + 1, step(number, state)
 
-        return lax.while_loop(is_unfinished, next_step, (jnp.int32(0), state))[1]
+        _, last_state = lax.while_loop(is_unfinished, next_step, (jnp.int32(0), state))
+        return last_state
 
 
 PLANS = {

@@ -36,7 +36,10 @@ from .picks import RowAttributes
 from .pools.pool import Chunk, HeldPool
 from .request import SCORES_HAVE_NO_DERIVATIVE, as_job
 
+# A method with no lookahead picks among the spread, so it can make no more picks than that has points.
 MAX_PROPOSALS = SPREAD_POINTS
+
+# The settings below are empirical.
 # For each pick, this many random points are scored, and this many of the best become the starts of the ascent.
 _N_TRIED = 2048
 _N_STARTS = 32
@@ -95,25 +98,26 @@ def propose(
     [[2.0]]
     """
     region = as_region(bounds)
-    if as_count(k, "k", 1) > MAX_PROPOSALS:
+    if as_count(k, "k", minimum=1) > MAX_PROPOSALS:
         raise ValueError(f"Asked for {k:,} points; the limit is {MAX_PROPOSALS:,}. For more, use select on a pool.")
     if contains(component_of(belief), _has_categorical_column):
         raise ValueError(
             "This belief has categorical inputs, and a region has none. Use select on a pool of the settings."
         )
     job = replace(as_job(belief, _stand_in_pool(region), criterion, pending, k=k), n_wanted=k, capacity=k)
-    if job.feasibility is not None:
+    if job.feasibility is not None:  # These are the requirements of a `Constrained` that has no per-row score.
         raise ValueError("propose takes a Constrained criterion only if that has a score. Use select on a pool.")
     key = jax.random.key(0) if key is None else as_key(key)
     proposal, status = run_program(_propose_program, (job, region, key), (), work=MODERATE_WORK)
-    status.report(name="pending")
-    if is_staging():
+    status.report(name="pending")  # This is the argument that an error blames for a bad input row.
+    if is_staging():  # That is, under jit, grad or vmap.
         return replace(proposal, scores=without_derivative(proposal.scores, (job, region), SCORES_HAVE_NO_DERIVATIVE))
     return proposal
 
 
 def _has_categorical_column(part: Component) -> bool:
     """Say whether this part of a basis or a kernel treats any column as categorical."""
+    # A wavelet basis has `levels` too, but as a count, so only a tuple of them is categorical.
     levels = getattr(part, "levels", ()) if part.input_schema is None else part.input_schema.levels
     has_levels = isinstance(levels, tuple) and any(levels)
     return has_levels or bool(getattr(part, "categorical", ()))
@@ -124,11 +128,12 @@ def _stand_in_pool(region: Region) -> Array | Source:
 
     Under jit they are an array. Otherwise they are a `Source`, which makes them only if they are read.
 
-    Each point comes twice, so that there are more than `DENSE_ROWS`. Otherwise `IOptimal` would get the method for a
-    dense covariance, which has no lookahead.
+    Each point comes twice, so that there are more than `plan.DENSE_ROWS`. Otherwise `IOptimal` would get the method
+    for a small pool's dense covariance, which has no lookahead.
     """
     if not is_staging():
-        return Source(_SpreadOnDemand(region), "bounds")
+        return Source(_SpreadOnDemand(region), name="bounds")
+    # The reference points are the spread and then the region's corners and midpoints, in the unit cube.
     spread = region._reference_points(region.bounds.dtype, use_sobol=True)[:SPREAD_POINTS]
     return jnp.repeat(region._from_cube(spread), 2, axis=0)
 
@@ -153,15 +158,17 @@ def _propose_program(job: SelectionJob, region: Region, key: Array) -> tuple[Pro
     # `prepare` needs only some rows like the inputs, so it gets two: the lows and the highs.
     prepared = prepare(job, region.bounds.T)
     needs_even_spread = not job.method.has_lookahead or averages_over_the_pool(job.criterion)
-    spread = region._reference_points(prepared.space.dtype, needs_even_spread)[:SPREAD_POINTS]
+    spread = region._reference_points(prepared.space.dtype, use_sobol=needs_even_spread)[:SPREAD_POINTS]
     pool = HeldPool(region._from_cube(spread), prepared.space)
-    problem = prepared.on_pool(job, pool, RowAttributes.plain(len(pool)), jnp.ones(len(pool), bool))
+    eligible = jnp.ones(len(pool), bool)
+    problem = prepared.on_pool(job, pool, RowAttributes.plain(len(pool)), eligible)
     if job.method.has_lookahead:
         points, scores, status = _search_region(problem, region, spread, key)
     else:
         selection, status = selection_of(problem)
         points, scores = spread[selection.indices], selection.scores
-    status = status.flag((region.bounds[:, 0] > region.bounds[:, 1]).any(), Fault.SETTINGS)
+    lows, highs = region.bounds[:, 0], region.bounds[:, 1]
+    status = status.flag((lows > highs).any(), Fault.SETTINGS)
     points, scores = status.poison((region._from_cube_clipped(points), scores))
     return Proposal(points, scores, status.ok), status
 
@@ -191,8 +198,8 @@ def _search_region(problem: PoolProblem, region: Region, spread: Array, key: Arr
     if job.pending is not None:
         taken = jnp.concatenate([taken, region._to_cube(job.pending.x.astype(space.dtype))])
 
-    def pick(state: _BetweenProposals, step: tuple[Array, Array]) -> tuple[_BetweenProposals, Array]:
-        number, key = step
+    def pick(state: _BetweenProposals, number_and_key: tuple[Array, Array]) -> tuple[_BetweenProposals, Array]:
+        number, key = number_and_key
         tried = _points_to_try(key, region, spread, state.peaks)
         is_open = _is_open(job, tried, state.taken)
         pool = HeldPool(region._from_cube(tried), space)
@@ -209,8 +216,8 @@ def _search_region(problem: PoolProblem, region: Region, spread: Array, key: Arr
         status = status.flag(jnp.isnan(ranks).any() | jnp.isnan(score), Fault.REGION_POINT)
         return _BetweenProposals(later_lookahead, ascent.points, state.taken.at[number].set(point), status), score
 
-    steps = jnp.arange(k), jax.random.split(key, k)
-    last, scores = lax.scan(pick, _BetweenProposals(lookahead, spread[:_N_STARTS], taken, status), steps)
+    first = _BetweenProposals(lookahead, peaks=spread[:_N_STARTS], taken=taken, status=status)
+    last, scores = lax.scan(pick, first, (jnp.arange(k), jax.random.split(key, k)))
     return last.taken[:k], scores, last.status
 
 
@@ -225,6 +232,7 @@ def _is_open(job: SelectionJob, points: Array, taken: Array) -> Array:
 
 def _points_to_try(key: Array, region: Region, spread: Array, peaks: Array) -> Array:
     """Return random points of the region. Even rows are near the peaks, and odd rows near points of the spread."""
+    # Column 0 chooses a point of the spread, and the other d columns give the offset.
     uniform = jax.random.uniform(key, (_N_TRIED, spread.shape[1] + 1), spread.dtype)
     anywhere = spread[(uniform[:, 0] * SPREAD_POINTS).astype(jnp.int32)]
     is_near_peak = jnp.arange(_N_TRIED)[:, None] % 2 == 0
@@ -237,8 +245,9 @@ def _points_to_try(key: Array, region: Region, spread: Array, peaks: Array) -> A
 def _best_starts(tried: Array, ranks: Array) -> Array:
     """Return the best of the tried points. Half are from the even rows and half from the odd, so that some explore."""
     ranks_by_half = jnp.nan_to_num(ranks, nan=-jnp.inf).reshape(-1, 2).T
+    _, best_in_half = lax.top_k(ranks_by_half, _N_STARTS // 2)
     # Entry j of the even half is row 2j, and entry j of the odd half is row 2j + 1.
-    positions = 2 * lax.top_k(ranks_by_half, _N_STARTS // 2)[1] + jnp.arange(2, dtype=jnp.int32)[:, None]
+    positions = 2 * best_in_half + jnp.arange(2, dtype=jnp.int32)[:, None]
     return tried[positions.ravel()]
 
 
@@ -267,10 +276,12 @@ def _ascend(ranks_at: Callable[[Array], Array], region: Region, starts: Array) -
         step_sizes = jnp.minimum(old.step_sizes, _LONGEST_STEP / gradient_norms)
         points = region._geometry.nearest(old.points + step_sizes[:, None] * old.gradients)
         ranks, pull_back = jax.vjp(ranks_at, points)
-        gradients = jnp.nan_to_num(pull_back(jnp.ones_like(ranks))[0], posinf=0, neginf=0)
+        (gradients,) = pull_back(jnp.ones_like(ranks))
+        gradients = jnp.nan_to_num(gradients, posinf=0, neginf=0)
         curvature = ((points - old.points) * (old.gradients - gradients)).sum(1)
-        # Where the criterion is not concave along the step, the next one is simply longer.
         barzilai_borwein = squared_norms(points - old.points) / curvature
+        # Where the criterion is not concave along the step, the next one is simply longer. The factor of 4, here and
+        # for a retry, is empirical. The cap keeps the size finite in float32.
         next_sizes = jnp.where(curvature > 0, barzilai_borwein, 4 * step_sizes.clip(max=1e30))
         accepted = _GradientAscent(points, ranks, gradients, next_sizes)
         rejected = replace(old, step_sizes=step_sizes / 4)
@@ -283,4 +294,5 @@ def _ascend(ranks_at: Callable[[Array], Array], region: Region, starts: Array) -
 
     # With no gradient yet, the first step stays at the starts, and only evaluates them.
     infinite = jnp.full(len(starts), jnp.inf, starts.dtype)
-    return lax.fori_loop(0, _N_STEPS, step, _GradientAscent(starts, -infinite, jnp.zeros_like(starts), infinite))
+    first = _GradientAscent(starts, ranks=-infinite, gradients=jnp.zeros_like(starts), step_sizes=infinite)
+    return lax.fori_loop(0, _N_STEPS, step, first)

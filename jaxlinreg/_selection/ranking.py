@@ -21,7 +21,7 @@ from .._runtime.status import NO_ROW
 from .._runtime.types import as_leaf
 from .picks import RowAttributes, rows_at
 
-# Ranks tie if their relative difference is no more than this many machine epsilons.
+# Ranks tie if their relative difference is no more than this many machine epsilons, an empirical number.
 _TIE_ULPS = 16
 # A shortlist of up to this many rows is drawn by lax.top_k. On a CPU, bisection is several times faster for more.
 _MOST_BY_TOP_K = 4096
@@ -60,7 +60,8 @@ class BestRow:
     @classmethod
     def unbeatable(cls, dtype: np.dtype) -> "BestRow":
         """Return an opponent that no row beats. It is built from NumPy values, so nothing is compiled."""
-        return cls(as_leaf(np.inf, dtype), as_leaf(-1, np.int32))
+        # The index −1 wins every tie.
+        return cls(rank=as_leaf(np.inf, dtype), index=as_leaf(-1, np.int32))
 
     @property
     def exists(self) -> Array:
@@ -87,7 +88,8 @@ def shortlist(ranks: Array, size: int) -> Array:
         return positions
     gaps = _gaps_to_best(ranks)
     if size <= _MOST_BY_TOP_K:
-        return jnp.sort(lax.top_k(-gaps, size)[1])
+        _, best_positions = lax.top_k(-gaps, size)
+        return jnp.sort(best_positions)
     return _smallest_by_bisection(gaps, positions, size)
 
 
@@ -95,6 +97,7 @@ def _gaps_to_best(ranks: Array) -> Array:
     """Return each rank's relative distance from the best, in float32. It is 0 for a tie, and inf for a rank of −inf."""
     best = ranks.max()
     gaps = ((best - ranks) / jnp.where(best == 0, 1, jnp.abs(best))).astype(jnp.float32)
+    # Limits near the ends of float32's normal range reserve 0 for ties, and inf for rows that are not open.
     gaps = jnp.nan_to_num(gaps, nan=1e38).clip(1e-37, 1e38)
     return jnp.where(ranks > -jnp.inf, jnp.where(at_least(ranks, best), 0, gaps), jnp.inf)
 
@@ -114,6 +117,7 @@ def _smallest_by_bisection(gaps: Array, positions: Array, size: int) -> Array:
     n_below, n_equal = jnp.cumsum(jnp.stack([is_below, is_equal]), axis=1, dtype=jnp.int32)
     n_remaining = size - n_below[-1]
     is_taken = is_below | (is_equal & (n_equal <= n_remaining))
+    # A row that is not taken gets a slot out of bounds, where the write is dropped.
     slots = jnp.where(is_taken, n_below + jnp.minimum(n_equal, n_remaining) - 1, size)
     return jnp.zeros(size, jnp.int32).at[slots].set(positions, mode="drop")
 

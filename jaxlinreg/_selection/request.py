@@ -102,12 +102,14 @@ def as_job(
         raise ValueError("The pool is empty. Expected at least one candidate row.")
     criterion, requirements = _split_off_requirements(as_criterion(criterion))
     if criterion.output is not None or criterion.needs_one_output:
-        belief = one_output(belief, criterion.output, type(innermost(criterion)).__name__)
+        unwrapped = innermost(criterion)
+        belief = one_output(belief, criterion.output, caller=type(unwrapped).__name__)
 
     def read(table: Table | None, name: str) -> Array | None:
         refuse_float32_inputs((belief,), table, name)
         return read_optional_inputs(component_of(belief), table, name, pool.shape)
 
+    # A criterion may hold tables of its own, such as targets, which must become arrays too.
     criterion = criterion.with_inputs_read(read)
     beliefs = _outputs_guiding_picks(belief, criterion)
     pending_rows = read(pending, "pending")
@@ -150,7 +152,7 @@ def _outputs_guiding_picks(belief: Belief, criterion: Criterion) -> tuple[Single
         return (belief,)
     if method_for(criterion).serves_all_outputs:
         return belief.outputs
-    return (one_output(belief, belief.lead, ""),)
+    return (one_output(belief, belief.lead, caller=""),)
 
 
 def _choose_representation(beliefs: tuple[SingleBelief, ...], criterion: Criterion, n_rows: int) -> Representation:
@@ -167,8 +169,8 @@ def _as_pending(x: Array | None, views: tuple[BeliefView, ...]) -> Pending | Non
     if x is None:
         return None
     if worth_padding(x, views):
-        return Pending(padded(x), real_row_mask(len(x)))
-    return Pending(x, jax.device_put(np.ones(len(x), bool)))
+        return Pending(padded(x), is_real=real_row_mask(len(x)))
+    return Pending(x, is_real=jax.device_put(np.ones(len(x), bool)))
 
 
 def with_pick_limits(
@@ -187,6 +189,7 @@ def with_pick_limits(
     k = as_count(k, "k")
     checked_budget, quota = checked_limits(n, k, per_row, repeats, budget, per_group)
     capacity = k
+    # Outside JAX's transformations, round the capacity up, so that nearby numbers of picks share a program.
     if k > 0 and job.method.can_pad_picks and not is_staging():
         capacity = job.representation.capacity_for(k, n)
     return replace(job, budget=checked_budget, per_group=quota, n_wanted=k, capacity=capacity, repeats=bool(repeats))
@@ -202,7 +205,7 @@ def checked_limits(
         raise ValueError("Expected both groups and per_group, or neither.")
     checked_budget = None if budget is None else as_parameter(budget, "budget", ndim=(0,), must_be="zero or positive")
     if per_group is not None and not is_traced(per_group):
-        per_group = min(as_count(per_group, "per_group", 1), max(k, 1))
+        per_group = min(as_count(per_group, "per_group", minimum=1), max(k, 1))
     if checked_budget is None:
         _require_enough_rows(n, k, per_row, repeats, per_group)
     quota = None if per_group is None else jnp.asarray(per_group, jnp.int32)
@@ -236,7 +239,8 @@ def deliver(job: SelectionJob, per_row: PerRowArguments, selection: Selection, s
     if job.budget is not None or job.n_wanted < job.capacity:
         indices, scores = first_rows((selection.indices, selection.scores), int(selection.count))
         selection = replace(selection, indices=indices, scores=scores)
-    job.criterion.review_picks(selection.scores, per_row.cost is not None)
+    has_costs = per_row.cost is not None
+    job.criterion.review_picks(selection.scores, has_costs)
     return selection
 
 
@@ -246,7 +250,8 @@ def budget_with_tolerance(budget: np.ndarray, cost: np.ndarray | None) -> float:
     The tolerance covers a float64 sum of costs, and the rounding of the budget and the costs to their own float types.
     """
     rounding = max(_relative_rounding(budget), _relative_rounding(cost))
-    return float(budget) * (1 + 64 * 2.0**-52 + 4 * rounding)
+    float64_epsilon = 2.0**-52
+    return float(budget) * (1 + 64 * float64_epsilon + 4 * rounding)  # Both multiples are empirical.
 
 
 def _relative_rounding(values: np.ndarray | None) -> float:
@@ -319,6 +324,6 @@ def _as_groups(groups: ArrayLike | None, n: int) -> Array | None:
             raise TypeError(f"Expected integers for groups under jit; got dtype {groups.dtype}.")
         return groups.astype(jnp.int32)
     names, codes = factorise(groups)
-    if "" in names:
+    if "" in names:  # A missing value has this name.
         raise ValueError(f"Row {(codes == names.index('')).argmax()} has no group. Give every row one.")
     return jax.device_put(codes.astype(np.int32))

@@ -8,6 +8,9 @@
 A *job* is the checked request without the pool, and a *problem* is a job that is bound to a pool. The pool has n rows
 of d inputs. A row is *eligible* if the caller's mask allows it. `work` is a rough count of arithmetic operations, which
 sets how hard the compiler optimises, so `work=0` compiles fastest. `axes` names the mesh axes that split the rows.
+
+`is_staging()` is True under jit, grad or vmap. The `name` in `status.report` is the argument that an error blames for a
+bad input row outside the pool.
 """
 
 import dataclasses
@@ -75,12 +78,12 @@ def score(
         pending: inputs whose labels have not come yet, (p, d).
         noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,), where β is the noise precision.
     """
-    belief = for_table(belief, pool)
+    belief = for_table(belief, pool)  # A prior's kernel may refer to the pool's columns by name.
     x = _read_pool(belief, pool)
     job = as_job(belief, x, criterion, pending)
     per_row = PerRowArguments.of(pool, x.shape[0], noise_scale=noise_scale)
     if isinstance(x, Source):
-        return score_source(job, x, per_row, None, StreamCounter())
+        return score_source(job, x, per_row, chunk_size=None, counter=StreamCounter())
     return _score_array(job, x, per_row)
 
 
@@ -122,7 +125,7 @@ def select(
     >>> jlr.select(model, [[3.0, 0.0], [3.0, 0.0], [0.0, 1.0]], 2).indices.tolist()
     [0, 2]
     """
-    belief = for_table(belief, pool)
+    belief = for_table(belief, pool)  # A prior's kernel may refer to the pool's columns by name.
     x = _read_pool(belief, pool)
     n = x.shape[0]
     per_row = PerRowArguments.of(pool, n, mask, cost, noise_scale, groups)
@@ -130,7 +133,7 @@ def select(
     job = with_pick_limits(job, n, k, per_row, replace, budget, per_group)
     warn_if_batch_outgrows_model(job, n)
     if isinstance(x, Source):
-        return select_source(job, x, per_row, None, StreamCounter())
+        return select_source(job, x, per_row, chunk_size=None, counter=StreamCounter())
     selection = _select_from_array(job, x, per_row)
     if not is_staging():
         return selection
@@ -155,15 +158,16 @@ class _PaddedPool(NamedTuple):
 def _pad_pool(job: SelectionJob, x: Array, per_row: PerRowArguments) -> _PaddedPool:
     """Pad a small pool with ineligible rows, if the method allows it, so that pools of nearby sizes share a program."""
     if not (job.method.can_pad_pool and worth_padding(x, job, per_row)):
-        return _PaddedPool(x, per_row, None)
-    mask = real_row_mask(len(x)) if per_row.mask is None else padded(per_row.mask, False)
-    return _PaddedPool(padded(x), replace(padded(per_row), mask=mask), np.int32(len(x)))
+        return _PaddedPool(x, per_row, n_real=None)
+    mask = real_row_mask(len(x)) if per_row.mask is None else padded(per_row.mask, filler=False)
+    return _PaddedPool(padded(x), replace(padded(per_row), mask=mask), n_real=np.int32(len(x)))
 
 
 def _score_array(job: SelectionJob, x: Array, per_row: PerRowArguments) -> Array:
     """Score a pool that is in memory, in one program."""
     padded_x, padded_per_row, n_real = _pad_pool(job, x, per_row)
     job = job.method.simplify_job(job, padded_x)
+    # Scoring is one pass, which compiles quickly, so optimising it pays off sooner. `PASS_WEIGHT` says so.
     work = PASS_WEIGHT * job.view.work(x)
     scores, status = run_program(_score_program, (job, n_real), (padded_x, padded_per_row), per_row=True, work=work)
     status.report(name="pending")
@@ -206,7 +210,8 @@ def select_source(
     whole.
     """
     n = source.shape[0]
-    if n > SHORTLIST_CHUNKS * rows_per_chunk(chunk_size, source.read(0, 1)):
+    first_row = source.read(0, 1)
+    if n > SHORTLIST_CHUNKS * rows_per_chunk(chunk_size, first_row):
         selection, status = _run_on_source(selection_of, job, source, per_row, chunk_size, counter)
         return deliver(job, per_row, selection, status)
     selection = _select_from_array(job, as_array(load_rows(source, 0, n), "pool"), per_row)
@@ -241,8 +246,8 @@ def _run_on_host(
 
     `example_rows` have the shape and type of the pool's rows. `n_real` counts the rows before any padding.
     """
-    with tracing_for(processor_of((job, example_rows))), stage("Picking", job.n_wanted):
-        tick(0)
+    with tracing_for(processor_of((job, example_rows))), stage("Picking", total=job.n_wanted):
+        tick(done=0)  # This starts any progress bar.
         prepared = run_program(prepare, (job, example_rows), (), work=0)
         # NumPy makes these arrays, since jax.numpy would compile a program for each.
         eligible = jax.device_put(np.ones(n, bool)) if per_row.mask is None else per_row.mask

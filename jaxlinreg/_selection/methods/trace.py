@@ -23,6 +23,9 @@ steps in `trace_blocks`:
 
 The pool's terms are kept up to date by subtraction, which loses digits. When rounding could decide a pick, a new
 *epoch* begins, which factors the weights' precision matrix again and computes all the terms afresh.
+
+A row is *free* if the caller's mask, the earlier picks and the quotas allow it. `rows` holds rows' indices, costs,
+noise scales and groups. `pool.map` makes a *pass* over every row, and `pool.call` runs any other step.
 """
 
 import dataclasses
@@ -89,22 +92,25 @@ class _TraceLookahead(Lookahead):
         return terms_of(self.outputs, [whitener(chunk.phi) for whitener in self.whiteners])
 
     def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
+        """Score every row in one pass, and flag the first eligible one whose terms are not finite."""
         pool, rows = problem.pool, problem.rows
         terms = pool.map(_TraceLookahead.terms, self)
         status = pool.call(_flag_bad_terms, status, rows, problem.eligible, terms)
         return pool.call(_scores_from_terms, self.outputs, terms, rows), status
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
-        # These rows have no costs, so their ranks are just their scores.
+        """Return the chunk's scores, which serve as its ranks since these rows have no costs."""
         return _scores_from_terms(self.outputs, self.terms(chunk), RowAttributes.plain(len(chunk.x)))
 
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple["_TraceLookahead", Array]:
+        """Update each output's root and weighting by the chunk's one row. Also return the score that it had."""
         n_picks = cast(Array, self.n_picks)
         outputs = []
         for output in self.outputs:
             root, update = observe_one_row(output.root, output.whiten(chunk.phi), output.noise, n_picks)
             outputs.append(replace(output, root=root, weighting=output.weighting.after(update)))
-        return _TraceLookahead(tuple(outputs), None, n_picks + 1), self.ranks(job, chunk)[0]
+        score = self.ranks(job, chunk)[0]
+        return _TraceLookahead(tuple(outputs), whiteners=None, n_picks=n_picks + 1), score
 
 
 def _scores_from_terms(outputs: _Outputs, terms: TraceTerms, rows: RowAttributes) -> Array:
@@ -120,26 +126,31 @@ def _flag_bad_terms(status: Status, rows: RowAttributes, eligible: Array, terms:
 class TraceMethod(Method):
     """Greedy selection by a trace criterion, for beliefs over weights."""
 
+    # Every output of a `Separate` adds to the score, not only the leading one.
     serves_all_outputs = True
 
     def targets(self, criterion: Criterion) -> Array | None:
+        """Return `IOptimal`'s targets, or None if they are the pool or the criterion is `AOptimal`."""
         return cast(IOptimal, criterion).targets if has_targets(criterion) else None
 
     def lookahead(self, problem: PoolProblem) -> tuple[_TraceLookahead, Status]:
+        """Return a lookahead given the pending rows. If the job makes picks, it can observe them one at a time."""
         makes_picks = problem.job.makes_picks
         outputs, status = _first_outputs(problem, block_size=1 if makes_picks else 0)
         lookahead, status = _fresh_lookahead(problem, UnmixedPool(problem.pool), outputs, status)
         if makes_picks:
-            lookahead = _TraceLookahead(lookahead.outputs, None, jnp.int32(0))
+            lookahead = _TraceLookahead(lookahead.outputs, whiteners=None, n_picks=jnp.int32(0))
         return lookahead, status
 
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
+        """Run epochs, each of which is a series of rounds, until no more picks are wanted or possible."""
         pool, rows = problem.pool, problem.rows
         plan = plan.for_proposals(len(pool), pool.space.m)
         first_outputs, status = _first_outputs(problem, plan.block_size)
         unmixed_pool = UnmixedPool.of(pool)
-        # A pass can skip a `Factored` basis's constant matrix, if that is folded (multiplied) into whatever multiplies
-        # the features. Testing a block always allows that. Whitening allows it only if the roots are dense.
+        # A `Factored` basis has Nyström features, which are kernel values times a constant matrix. *Unmixed* features
+        # skip that matrix, which must then be folded (multiplied) into whatever multiplies them. Testing a block always
+        # allows that. Whitening allows it only if the roots are dense.
         are_dense = all(isinstance(output.root, DenseRoot) for output in first_outputs)
         pool_to_whiten = unmixed_pool if are_dense else UnmixedPool(pool)
 
@@ -152,8 +163,8 @@ class TraceMethod(Method):
             if pool.proposing_size(plan) < len(pool):
                 n_copies = count_earlier_copies(pool, rows, problem.eligible, terms.numerator)
 
-            epoch = _TraceEpoch(lookahead.outputs, terms, terms, as_leaf(True))
-            inner = LoopState(state.picks, state.free, epoch, status, pool.call(_has_no_fault, status))
+            epoch = _TraceEpoch(lookahead.outputs, terms, fresh_terms=terms, is_fresh=as_leaf(True))
+            inner = LoopState(state.picks, state.free, epoch, status, is_running=pool.call(_has_no_fault, status))
             inner = run_rounds(pool, rows, inner, _EpochRound(problem, plan, unmixed_pool, largest_ratios, n_copies))
             outputs = tuple(replace(output, weighting=None) for output in inner.method_state.outputs)
             return replace(state, picks=inner.picks, method_state=outputs, status=status)
@@ -170,7 +181,7 @@ def _first_outputs(problem: PoolProblem, block_size: int) -> tuple[_Outputs, Sta
     """
     pool, job = problem.pool, problem.job
     weights = tuple(pool.call(observe_pending, given_labels, job.pending) for given_labels in problem.weight_beliefs)
-    outputs, status = pool.call(_side_by_side, weights, capacity=job.capacity, block_size=block_size)
+    outputs, status = pool.call(_outputs_side_by_side, weights, capacity=job.capacity, block_size=block_size)
     if len(outputs) == 1:
         return outputs, status
     lookahead, _ = _fresh_lookahead(problem, UnmixedPool(pool), outputs, status)
@@ -178,16 +189,26 @@ def _first_outputs(problem: PoolProblem, block_size: int) -> tuple[_Outputs, Sta
     return tuple(pool.call(_with_multiplier, output, weighted.weighting) for output, weighted in pairs), status
 
 
-def _side_by_side(
+def _outputs_side_by_side(
     weights: tuple[WeightsGivenPending, ...], *, capacity: int, block_size: int
 ) -> tuple[_Outputs, Status]:
     """Make each output's state, with its columns of the pool's features and room for the picks. Merge the statuses."""
     outputs = []
     edges = itertools.accumulate((len(gaussian.mean) for gaussian in weights), initial=0)
     for gaussian, (start, stop) in zip(weights, itertools.pairwise(edges), strict=True):
+        # The spare rows let a block of picks be written whole, even near the end.
         observed = jnp.zeros((capacity + SPARE_ROWS, stop - start), gaussian.noise.dtype)
         root = gaussian.root.with_room(capacity, block_size)
-        outputs.append(TraceOutput(root, None, observed, gaussian.noise, jnp.ones_like(gaussian.noise), start, stop))
+        output = TraceOutput(
+            root,
+            weighting=None,
+            observed=observed,
+            noise=gaussian.noise,
+            multiplier=jnp.ones_like(gaussian.noise),
+            start=start,
+            stop=stop,
+        )
+        outputs.append(output)
     return tuple(outputs), functools.reduce(Status.then, (gaussian.status for gaussian in weights))
 
 
@@ -203,8 +224,8 @@ def _fresh_lookahead(
 ) -> tuple[_TraceLookahead, Status]:
     """Compute the outputs' weightings, and return a lookahead that only scores, from the features of `unmixed_pool`.
 
-    Those features are the ordinary ones if it has no basis. The roots must be fresh: they must have had no update since
-    they were computed from a factor.
+    Those features are the ordinary ones if its `basis` is None. The roots must be fresh: they must have had no update
+    since they were computed from a factor.
     """
     pool = unmixed_pool.pool
     weighted_outputs, pool_whiteners = [], []
@@ -310,13 +331,14 @@ class _EpochRound:
         if size == len(pool):
             # Nothing is outside the shortlist, so there is nothing to test, and the pool's terms are never read.
             block = self._propose(state, as_leaf(np.arange(size), np.int32), rows, state.free)
-            accepted = pool.call(_accept_proposals, state.picks, epoch.outputs, epoch.is_fresh, block, None)
+            untested = None
+            accepted = pool.call(_accept_proposals, state.picks, epoch.outputs, epoch.is_fresh, block, untested)
             terms = epoch.terms
         else:
             shortlist = pool.call(_draw_shortlist, state, rows, self.n_copies, size=size)
             block = self._propose(state, shortlist.positions, shortlist.rows, shortlist.free)
             accepted, terms = self._test(state, block, shortlist.free_outside)
-        epoch = _TraceEpoch(accepted.outputs, terms, epoch.fresh_terms, as_leaf(False))
+        epoch = _TraceEpoch(accepted.outputs, terms, epoch.fresh_terms, is_fresh=as_leaf(False))
         return replace(state, picks=accepted.picks, method_state=epoch, is_running=accepted.is_running)
 
     def _propose(
@@ -382,10 +404,12 @@ def _accept_proposals(
         is_in_doubt = (first_miss < block_size) & (first_doubt == first_miss)
         # The first proposal is the best of the whole pool, unless subtraction has left the pool's terms in doubt.
         is_first_certain = is_fresh | ~is_in_doubt
-        n_accepted = jnp.minimum(jnp.maximum(first_miss, is_first_certain), n_proposed)
+        n_accepted = jnp.minimum(jnp.maximum(first_miss, is_first_certain), n_proposed)  # True counts as 1.
     pairs = zip(outputs, block.updates, strict=True)
     outputs = tuple(output.after(update, n_accepted, picks.count) for output, update in pairs)
     picks = picks.extended(block.rows, block.scores, n_accepted)
     has_rejected = n_accepted < n_proposed
     is_running = ~is_in_doubt & (has_rejected | (n_proposed == block_size)) & picks.wants_more
-    return _AcceptedProposals(picks, outputs, n_accepted, is_running & has_rejected, is_running)
+    return _AcceptedProposals(
+        picks, outputs, n_accepted, needs_new_terms=is_running & has_rejected, is_running=is_running
+    )

@@ -36,6 +36,7 @@ from ..pools.pool import Chunk, HeldPool
 from ..ranking import BestRow, as_ranks
 
 # A term's rounding error is taken to be at most this many machine epsilons × its value before any subtraction.
+# The number is empirical.
 _ERROR_ULPS = 16
 
 
@@ -71,8 +72,9 @@ class ProposedUpdate:
     Attributes:
         root_update: the update to the output's root, in whitened coordinates.
         downdates: the vectors Wu, which multiply features φ as u multiplies z, (b, m).
-        vectors_for_pass: the b vectors Wu and then the b vectors Wq, (2b, m). If the pass skips a `Factored` basis's
-            constant matrix, as an `UnmixedPool` does, that matrix is multiplied into them.
+        vectors_for_pass: the b vectors Wu and then the b vectors Wq, (2b, m). A `Factored` basis has Nyström
+            features, which are kernel values times a constant matrix. If the pass skips that matrix, as an
+            `UnmixedPool` does, it is multiplied into these vectors instead.
         observed: each proposal's features / its noise's standard deviation, (b, m).
         start: the first of the output's columns among the pool's features.
         stop: the column after its last.
@@ -93,8 +95,8 @@ class TraceOutput:
     Attributes:
         root: a root of the weights' covariance.
         weighting: the criterion's `Weighting` for that root, or None while the root is about to be made afresh.
-        observed: each pick's features / its noise's standard deviation, from which the root is recomputed, (capacity +
-            SPARE_ROWS, m).
+        observed: each pick's features / its noise's standard deviation, from which the root is recomputed, (slots, m).
+            The slots beyond the picks so far are zero.
         noise: the model's noise variance.
         multiplier: what the output's numerators are multiplied by, to be comparable with those of the other outputs. It
             is 1 for a lone output.
@@ -164,6 +166,7 @@ def _rows_in_doubt(
         noise + jnp.maximum(current.variance, 0)
     )
     sensitivity = sensitivity.sum(1)
+    # `allowed_fall` is the factor by which subtraction may shrink a number before too few of its digits are left.
     has_lost_digits = sensitivity > allowed_fall(sensitivity.dtype) * score_to_beat
     could_win = current.scores(noise) + _ERROR_ULPS * jnp.finfo(sensitivity.dtype).eps * sensitivity > score_to_beat
     return (ranks > -jnp.inf) & has_lost_digits & could_win
@@ -198,7 +201,8 @@ class ProposedBlock:
     def falls(self, phi: Array) -> TraceTerms:
         """Return how far each proposal lowers the terms of the rows with these features, (n, outputs, b)."""
         products = [dot(phi[:, update.start : update.stop], update.vectors_for_pass.T) for update in self.updates]
-        return TraceTerms.fall_by(*jnp.split(jnp.stack(products, axis=1), 2, axis=2))
+        along_u, along_q = jnp.split(jnp.stack(products, axis=1), 2, axis=2)
+        return TraceTerms.fall_by(along_u, along_q)
 
 
 class _OutputDowndates(NamedTuple):
@@ -260,7 +264,8 @@ def propose_block(
     fresh = terms_of(outputs, whitened)
 
     def propose_one(_: Array, state: _ProposingState) -> _ProposingState:
-        slot = state.picks.count - picks.count  # Indexing by the loop's counter would split the CUDA graph.
+        # This is the proposal's place in the block. Indexing by the loop's counter would split a GPU's CUDA graph.
+        slot = state.picks.count - picks.count
         ranks = state.terms.ranks(noise, rows.effective_cost, state.picks.open_rows(rows, state.free))
         best = BestRow.of(ranks, rows.ids)
         position = rows.position_of(best.index)
@@ -294,7 +299,7 @@ def propose_block(
         ranks=jnp.full(plan.block_size, -jnp.inf, phi.dtype),
         budget_left=jnp.zeros(plan.block_size, phi.dtype),
         positions=jnp.zeros(plan.block_size, jnp.int32),
-        downdates=tuple(_OutputDowndates(update, update.downdates) for update in no_updates),
+        downdates=tuple(_OutputDowndates(empty, numerator_downdates=empty.downdates) for empty in no_updates),
         is_running=jnp.bool(True),
     )
     last = plan.run_block(propose_one, first, lambda state: state.is_running)
@@ -354,7 +359,8 @@ def _proposed_updates(
         vectors = output.root.unwhiten(jnp.concatenate([root_update.downdates, downdates.numerator_downdates]))
         observed = phi[last.positions, start:stop] * lax.rsqrt(noise[last.positions, number])[:, None]
         for_pass = output.for_unmixed_features(basis, vectors.T, phi.shape[1]).T
-        updates.append(ProposedUpdate(root_update, vectors[: len(last.positions)], for_pass, observed, start, stop))
+        unwhitened_u = vectors[: len(last.positions)]
+        updates.append(ProposedUpdate(root_update, unwhitened_u, for_pass, observed, start, stop))
     return tuple(updates)
 
 
@@ -398,7 +404,8 @@ def find_misses(
     slack = 2 * _ERROR_ULPS * jnp.finfo(noise.dtype).eps
     max_numerator = terms.numerator - jnp.minimum(falls.numerator, 0).sum(2) + slack * fresh.numerator
     min_variance = final.variance - slack * fresh.variance
-    is_open = replace(block.picks, budget_left=block.budget_left[0]).open_rows(rows, free_outside)
+    budget_before_block = block.budget_left[0]
+    is_open = replace(block.picks, budget_left=budget_before_block).open_rows(rows, free_outside)
     bounds = TraceTerms(min_variance, max_numerator).ranks(noise, rows.effective_cost, is_open)
     is_any_near = (bounds >= jnp.where(best_rows.exists, best_rows.rank, jnp.inf).min()).any()
     nowhere = jnp.full(len(bounds), block_size, jnp.uint8)
@@ -421,9 +428,9 @@ def _misses_by_step(
     def first_step(flags: Array) -> Array:
         return jnp.where(best_rows.exists & flags, steps, len(steps)).min(1).astype(jnp.uint8)
 
-    # From here on, every array over rows has a last axis for the steps.
     # A row's group has room in its quota up to and including the pick with this number.
     last_pick_with_room = block.picks.last_pick_with_room(rows)[:, None]
+    # From here on, every array over rows has a last axis for the steps.
     fresh, terms, noise, rows, free_outside = rows_at((fresh, terms, noise, rows, free_outside), (..., None))
     # A product with this strictly triangular matrix sums the falls over the earlier steps.
     is_earlier = (steps[:, None] < steps).astype(noise.dtype)

@@ -61,12 +61,15 @@ class _IdentityWeighting:
     """The weighting M = WᵀW, for B = I. The root is all that it needs."""
 
     def times(self, root: Root, z: Array) -> Array:
+        """Return WᵀWz for each row."""
         return root.whiten(root.unwhiten(z))
 
     def quadratic_forms(self, root: Root, z: Array) -> Array:
+        """Return ‖Wz‖² for each row."""
         return squared_norms(root.unwhiten(z))
 
     def after(self, update: RootUpdate) -> Self:
+        """Return this weighting as it is, since it holds nothing of the root."""
         return self
 
 
@@ -80,12 +83,15 @@ class _LowRankWeighting:
     rows: Array
 
     def times(self, root: Root, z: Array) -> Array:
+        """Return Mz for each row, by two thin products."""
         return dot(dot(z, self.rows.T), self.rows)
 
     def quadratic_forms(self, root: Root, z: Array) -> Array:
+        """Return ‖rows · z‖² for each row z."""
         return squared_norms(dot(z, self.rows.T))
 
     def after(self, update: RootUpdate) -> "_LowRankWeighting":
+        """Whiten the targets for the updated root."""
         return _LowRankWeighting(update.apply_to(self.rows))
 
 
@@ -96,12 +102,15 @@ class _DenseWeighting:
     matrix: Array
 
     def times(self, root: Root, z: Array) -> Array:
+        """Return Mz for each row. M is symmetric."""
         return dot(z, self.matrix)
 
     def quadratic_forms(self, root: Root, z: Array) -> Array:
+        """Return zᵀMz for each row."""
         return (dot(z, self.matrix) * z).sum(1)
 
     def after(self, update: RootUpdate) -> "_DenseWeighting":
+        """Apply the update to both sides of M."""
         return _DenseWeighting(update.apply_to(update.apply_to(self.matrix).T))
 
 
@@ -144,7 +153,7 @@ def _mean_over_targets(
 ) -> tuple[Weighting, Status]:
     """Return the weighted mean of zzᵀ over the targets, and flag the first whose features are not finite."""
     targets = targets.with_cached_features()
-    squared_lengths = targets.map(lambda _, chunk: squared_norms(chunk.phi), None)
+    squared_lengths = targets.map(lambda _, chunk: squared_norms(chunk.phi), shared=None)
     status = status.flag_row(first_flagged(~jnp.isfinite(squared_lengths)), Fault.CRITERION_INPUT_ROW)
     weights = jnp.ones_like(squared_lengths) if weights is None else weights.astype(squared_lengths.dtype)
     if len(targets) < whitener.stop - whitener.start:
@@ -177,4 +186,5 @@ def _sum_outer_products(
 
 
 def _divide_by_weight(total: Array, total_weight: Array) -> _DenseWeighting:
+    """Turn the weighted sum into a mean, which is zero if no row counted."""
     return _DenseWeighting(total / jnp.where(total_weight > 0, total_weight, 1))

@@ -35,13 +35,15 @@ def count_earlier_copies(pool: Pool, rows: RowAttributes, eligible: Array, value
         return None
 
     def count() -> Array:
-        return pool.call(_count_earlier_equals, pool.map(_row_hashes, None, rows, eligible))
+        nothing_shared = None
+        return pool.call(_count_earlier_equals, pool.map(_row_hashes, nothing_shared, rows, eligible))
 
     return pool.branch(has_many_ties, count, lambda: jnp.zeros(len(pool), jnp.int32))
 
 
 def _has_many_ties(values: Array, *, axes: Axes) -> Array:
     """Say whether, on some device, more than 1/16 of a fixed sample of the values occur at least three times in it."""
+    # The thresholds are empirical. The seed is fixed, so that every call samples the same rows.
     sample = values[np.unique(np.random.RandomState(0).randint(len(values), size=_SAMPLE_SIZE))]
     sample = sample.reshape(len(sample), -1)[:, 0]
     is_tied = (sample == sample[:, None]).sum(1) > 2
@@ -49,7 +51,7 @@ def _has_many_ties(values: Array, *, axes: Axes) -> Array:
     return max_over_devices(has_many.astype(jnp.int32), axes) > 0
 
 
-def _row_hashes(_: None, chunk: Chunk, rows: RowAttributes, eligible: Array) -> Array:
+def _row_hashes(_shared: None, chunk: Chunk, rows: RowAttributes, eligible: Array) -> Array:
     """Hash each row's inputs, eligibility, cost, noise scale and group to two 32-bit words, (n, 2)."""
     return hashes_of(*jax.tree.leaves((chunk.x, eligible, rows.cost, rows.noise_scale, rows.group)))
 
@@ -57,6 +59,7 @@ def _row_hashes(_: None, chunk: Chunk, rows: RowAttributes, eligible: Array) -> 
 def _count_earlier_equals(hashes: Array) -> Array:
     """Count, for each row, the rows before it that have its hash. The sort is stable, so equals keep their order."""
     positions = jnp.arange(len(hashes), dtype=jnp.int32)
-    high, low, order = lax.sort((*hashes.T, positions), num_keys=2)
-    is_first_of_equals = (high != jnp.roll(high, 1)) | (low != jnp.roll(low, 1))
-    return positions.at[order].set(positions - lax.cummax(jnp.where(is_first_of_equals, positions, 0)))
+    first_word, second_word, order = lax.sort((*hashes.T, positions), num_keys=2)
+    is_first_of_equals = (first_word != jnp.roll(first_word, 1)) | (second_word != jnp.roll(second_word, 1))
+    start_of_equals = lax.cummax(jnp.where(is_first_of_equals, positions, 0))
+    return positions.at[order].set(positions - start_of_equals)

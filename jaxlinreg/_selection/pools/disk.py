@@ -1,7 +1,8 @@
 """A `Pool` that is read a chunk at a time, from a memmap, an HDF5 dataset, a sparse matrix or the like.
 
 A *pass* reads every row. A *shortlist* is a subset of the best rows, which is loaded into memory to pick from.
-A *program* is a compiled function. `Pool`, in `pool.py`, documents the methods.
+A *program* is a compiled function. `Pool`, in `pool.py`, documents the methods in full.
+The sizes in this file are empirical.
 """
 
 import dataclasses
@@ -38,7 +39,8 @@ class DiskPool(HostControl):
         space: what turns them into features.
         chunk_size: how many rows are read at a time.
         counter: where the passes, the rows read and the picks are reported.
-        residual_stds: the rows' residual standard deviations, (n,), if passes see unmixed features. See `UnmixedPool`.
+        residual_stds: the standard deviation that a Nyström basis's centres leave out of each row, (n,), or None. With
+            them, passes see *unmixed* features, which skip the basis's costly matrix product. See `UnmixedPool`.
     """
 
     source: Source
@@ -46,6 +48,7 @@ class DiskPool(HostControl):
     chunk_size: int
     counter: StreamCounter
     residual_stds: Array | None = None
+    # Every pass computes the features afresh.
     keeps_features = False
 
     def __len__(self) -> int:
@@ -76,6 +79,7 @@ class DiskPool(HostControl):
     def map(
         self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, unchunked: bool = False
     ) -> T:
+        """Read every chunk, and join the results of `fn` on the host before moving them to the device."""
         buffers: Any = None
         results = self._results_by_chunk(map_over, shared, per_row, fn=fn, row_size=row_size, unchunked=unchunked)
         for part, result in results:
@@ -86,6 +90,7 @@ class DiskPool(HostControl):
         return jax.device_put(buffers)
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
+        """Read every chunk, and add up the results of `fn` on the host, in float64."""
         sums: Any = None
         for _, terms in self._results_by_chunk(sum_over, shared, per_row, fn=fn):
             terms_in_float64 = jax.tree.map(np.float64, terms)
@@ -93,12 +98,13 @@ class DiskPool(HostControl):
         return jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf, self.space.dtype), sums))
 
     def take(self, positions: Array) -> HeldPool:
+        """Load the rows at these positions into memory."""
         wanted = np.asarray(positions)
         # A source that supports only slices reads the wanted rows in each window of `stride` rows by one slice.
         stride = self.chunk_size if len(wanted) > _FEW_ROWS else 1
         if stride > 1 and not self.source.is_indexable:
             self.counter.start_pass()
-        first_row = self.source.read(0, 1)
+        first_row = self.source.read(0, 1)  # It gives the shape and the type.
         rows = aligned_zeros((len(wanted), *first_row.shape[1:]), first_row.dtype)
         # The rows come a piece at a time, so that the shortlist is never held twice.
         piece_size = max(self.chunk_size // 8, _FEW_ROWS)
@@ -107,9 +113,11 @@ class DiskPool(HostControl):
         return HeldPool(as_array(rows, "pool"), self.space)
 
     def with_residual_stds(self, residual_stds: Array) -> Self:
+        """Return the pool whose passes see unmixed features."""
         return dataclasses.replace(self, residual_stds=residual_stds)
 
     def shortlist_size(self, plan: BlockPlan) -> int:
+        """Return `SHORTLIST_CHUNKS` chunks' worth of rows, whatever the plan."""
         return min(SHORTLIST_CHUNKS * self.chunk_size, len(self))
 
     def proposing_size(self, plan: BlockPlan) -> int:
@@ -117,5 +125,6 @@ class DiskPool(HostControl):
         return min(self.shortlist_size(plan), max(PROPOSING_ENTRIES // self.space.m, 1024))
 
     def report_progress(self, n_picks: Array) -> None:
+        """Report the number of picks to the counter, as well as to any progress bar."""
         super().report_progress(n_picks)
         self.counter.update(picks=int(n_picks))

@@ -21,7 +21,7 @@ from ...kernels._core import PreparedKernel
 
 # With up to this many features, distances come from differences on every processor.
 _FEW_FEATURES = 8
-# Distances that a product left inexact are computed again for this many rows at a time.
+# Distances that a product left inexact are computed again for this many rows at a time. Both numbers are empirical.
 _REPAIRED_AT_ONCE = 32
 
 
@@ -53,7 +53,10 @@ class FeatureSpace:
 
     @property
     def factored(self) -> Factored | None:
-        """Return the basis if it is a `Factored`, whose costly last step `UnmixedPool` can skip, and otherwise None."""
+        """Return the basis if it is a `Factored`, and otherwise None.
+
+        Such a basis has Nyström features: kernel values times a constant matrix, which `UnmixedPool` can skip.
+        """
         return self.basis if isinstance(self.basis, Factored) else None
 
     def largest_feature(self, x: Array) -> Array:
@@ -86,6 +89,7 @@ class FeatureSpace:
 
 
 def _distances_by_differences(phi: Array, centres: Array) -> Array:
+    """Return squared distances, (c, n), by subtracting each centre from each row."""
     return squared_norms(phi - centres[:, None])
 
 
@@ -99,13 +103,14 @@ def _distances_by_product(phi: Array, centres: Array, origin: Array, from_origin
     distances = (dot(phi, -2 * offsets.T) + from_origin[:, None] + (squared_offsets + 2 * dot(offsets, origin))).T
     term_sizes = from_origin + squared_offsets[:, None] + 2 * jnp.sqrt(squared_norms(origin) * squared_offsets)[:, None]
     is_inexact = (distances * allowed_fall(phi.dtype) < term_sizes).any(0)
+    # The queue is padded with position 0, so that the last batch is full. Repairing that row again does no harm.
     queue = jnp.flatnonzero(is_inexact, size=len(phi) + _REPAIRED_AT_ONCE)
 
     def repair(batch_number: Array, distances: Array) -> Array:
         positions = lax.dynamic_slice_in_dim(queue, batch_number * _REPAIRED_AT_ONCE, _REPAIRED_AT_ONCE)
         return distances.at[:, positions].set(_distances_by_differences(phi[positions], centres))
 
-    n_batches = -(-is_inexact.sum(dtype=jnp.int32) // _REPAIRED_AT_ONCE)
+    n_batches = -(-is_inexact.sum(dtype=jnp.int32) // _REPAIRED_AT_ONCE)  # This rounds up.
     return lax.fori_loop(jnp.int32(0), n_batches, repair, distances)
 
 
@@ -116,7 +121,8 @@ class KernelSpace(FeatureSpace):
     Here `m` is not the length of φ. It is how many numbers the work on one row holds, which sets the size of a chunk.
 
     Attributes:
-        kernel: the prior's kernel.
+        kernel: the prior's kernel, prepared. It `embed`s inputs before it compares them, and its own `kernel` is the
+            original.
         row_shape: the shape of one row's inputs, before they are flattened.
     """
 
@@ -136,15 +142,18 @@ class KernelSpace(FeatureSpace):
         return jnp.sqrt(self.squared_lengths(self.features(x)).max())
 
     def squared_lengths(self, phi: Array) -> Array:
+        """Return each row's k(x, x), (n,), or NaN for a row that is not a valid input."""
         x = self.inputs(phi)
         return self.kernel.variances(self.kernel.embed(x)) + nan_at_bad_rows(self.kernel.kernel, x, self.dtype)
 
     def paired_distances(self, phi: Array, partners: Array) -> Array:
+        """Return the squared distance of each row from the same row of `partners`, (n,), by the kernel."""
         products = self.kernel.paired(self.kernel.embed(self.inputs(phi)), self.kernel.embed(self.inputs(partners)))
         return jnp.maximum(self.squared_lengths(phi) + self.squared_lengths(partners) - 2 * products, 0)
 
     def distances(self, phi: Array, centres: Array, origin: Array, from_origin: Array) -> Array:
         """Return the squared distances of n rows from c centres, (c, n), by the kernel. The origin plays no part."""
+        # A kernel may mix rows, so a valid row stands in for each invalid one, whose NaN could spoil the others.
         sound_rows = replace_unsound_rows(phi, jnp.isfinite(self.squared_lengths(phi)))
         embedded_centres = self.kernel.embed(self.inputs(centres))
         products = self.kernel.between(embedded_centres, self.kernel.embed(self.inputs(sound_rows)))

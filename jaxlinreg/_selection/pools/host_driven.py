@@ -5,7 +5,8 @@ that is never taken is never compiled, and progress can be shown.
 
 `run_program` compiles and runs a function. Its `work` is a rough count of operations, which sets how hard the compiler
 optimises: least for 0, moderately for `MODERATE_WORK`, and fully by default. That is the only difference between
-`call`, `call_optimised` and `call_fully_optimised`. `Pool`, in `pool.py`, documents the methods.
+`call`, `call_optimised` and `call_fully_optimised`. The third argument of `run_program`, `()`, says that no argument is
+split among devices. `Pool`, in `pool.py`, documents the methods in full.
 """
 
 import dataclasses
@@ -30,27 +31,34 @@ _SMALL_STEP_ENTRIES = 2**19
 class HostControl:
     """The operations of `Pool` that make no pass, as the host runs them for rows on one device or on disk."""
 
+    # No mesh axes split these rows among devices.
     axes: Axes = ()
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Any) -> T:
+        """Run `fn` as a program that compiles fastest, or with moderate optimisation if an argument is large."""
         is_small = max(map(np.size, jax.tree.leaves(arguments))) <= _SMALL_STEP_ENTRIES
         return run_program(fn, arguments, (), work=0 if is_small else MODERATE_WORK, **options)
 
     def call_optimised(self, fn: Callable[..., T], *arguments: object, **options: Any) -> T:
+        """Run `fn` as a moderately optimised program."""
         return run_program(fn, arguments, (), work=MODERATE_WORK, **options)
 
     def call_fully_optimised(self, fn: Callable[..., T], *arguments: object) -> T:
+        """Run `fn` as a fully optimised program."""
         return run_program(fn, arguments, ())
 
     def loop(self, is_running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        """Apply `step` in a Python loop, for as long as the state `is_running`."""
         while is_running(state):
             state = step(state)
         return state
 
     def branch(self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        """Call only the function that the condition chooses."""
         return if_true() if condition else if_false()
 
     def report_progress(self, n_picks: Array) -> None:
+        """Tell any progress bar how many picks have been made."""
         tick(int(n_picks))
 
 
@@ -69,10 +77,12 @@ class HostDrivenPool(HostControl):
 
     @property
     def space(self) -> FeatureSpace:
+        """Return what turns the rows into features."""
         return self.held.space
 
     @property
     def keeps_features(self) -> bool:
+        """Say whether the rows' features are stored."""
         return self.held.keeps_features
 
     def __len__(self) -> int:
@@ -88,27 +98,33 @@ class HostDrivenPool(HostControl):
     def map(
         self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, unchunked: bool = False
     ) -> T:
+        """Run the held rows' `map` as one program."""
         arguments = self.held, shared, per_row
         # A pass compiles quickly, so optimising it pays off sooner. `PASS_WEIGHT` scales its work up to say so.
         work = PASS_WEIGHT * self.work
         return run_program(map_over, arguments, (), work=work, fn=fn, row_size=row_size, unchunked=unchunked)
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
+        """Run the held rows' `sum` as one program."""
         return run_program(sum_over, (self.held, shared, per_row), (), work=PASS_WEIGHT * self.work, fn=fn)
 
     def take(self, positions: Array) -> HeldPool:
+        """Copy out the rows at these positions. If those are all the rows, no program is needed."""
         if len(positions) == len(self):
             return self.held.take(positions)
         x, phi = run_program(_inputs_and_features_at, (self.held, positions), (), work=0)
         return HeldPool(x, self.space, phi=phi)
 
     def with_residual_stds(self, residual_stds: Array) -> Self:
+        """Return the pool whose passes skip a Nyström basis's costly matrix product. See `UnmixedPool`."""
         return dataclasses.replace(self, held=self.held.with_residual_stds(residual_stds))
 
     def shortlist_size(self, plan: BlockPlan) -> int:
+        """Return the plan's length for a shortlist of the best rows."""
         return self.held.shortlist_size(plan)
 
     def proposing_size(self, plan: BlockPlan) -> int:
+        """Return the plan's length for a shortlist whose picks a pass must then test."""
         return self.held.proposing_size(plan)
 
 

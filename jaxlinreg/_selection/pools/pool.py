@@ -34,7 +34,7 @@ RowCount: TypeAlias = Array | np.int32
 
 # A pass whose features are at hand is not chunked, if what it computes has no more than this many entries.
 _UNCHUNKED_ENTRIES = 2**27
-# A pool's features are computed once and kept if they have no more than this many entries.
+# A pool's features are computed once and kept if they have no more than this many entries. Both limits are empirical.
 _KEPT_ENTRIES = 2**25
 
 
@@ -45,8 +45,8 @@ class Chunk:
         space: what turns inputs into features.
         x: the inputs as they are stored, (n, d).
         cached_features: their features, (n, m), if the pool has cached them.
-        residual_stds: the rows' residual standard deviations, (n,), if their features are to be unmixed. See
-            `UnmixedPool`.
+        residual_stds: the rows' residual standard deviations, (n,), if their features are to be *unmixed*, which skips
+            a Nyström basis's costly matrix product. `UnmixedPool`, below, defines both.
     """
 
     def __init__(
@@ -171,6 +171,7 @@ class HeldPool:
 
     @property
     def keeps_features(self) -> bool:
+        """Say whether `phi` holds the features."""
         return self.phi is not None
 
     @property
@@ -182,16 +183,18 @@ class HeldPool:
 
     def with_cached_features(self) -> "HeldPool":
         """Return the pool with its features computed once, if they are worth keeping."""
-        return replace(self, phi=self.map(_features, None)) if self.should_cache_features else self
+        return replace(self, phi=self.map(_features, shared=None)) if self.should_cache_features else self
 
     def map(
         self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, unchunked: bool = False
     ) -> T:
+        """Apply `fn` to each chunk, or to all the rows at once if that is asked for or is cheaper."""
+
         def on_chunk(stored: tuple[Any, ...], *chunk_per_row: object) -> T:
             return fn(shared, Chunk(self.space, *stored), *chunk_per_row)
 
         stored = self.x, self.phi, self.residual_stds
-        # Slicing a chunk copies it, which on a CPU takes as long as a narrow product.
+        # Slicing a chunk copies it, which on a CPU takes as long as a *narrow* product, of fewer than m columns.
         has_features = self.keeps_features or (is_identity(self.space.basis) and self.x.dtype == self.space.dtype)
         is_narrow = 0 < row_size < self.space.m and len(self) * row_size <= _UNCHUNKED_ENTRIES
         if unchunked or (has_features and is_narrow):
@@ -199,29 +202,36 @@ class HeldPool:
         return map_rows(on_chunk, stored, *per_row, row_size=max(row_size, self.space.m))
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
-        def terms(rows: tuple[Any, ...], is_unseen: Array | None) -> tuple[T, None]:
+        """Add up `fn` over the chunks of every device, without the padding."""
+
+        def chunk_sums(rows: tuple[Any, ...], is_unseen: Array | None) -> tuple[T, None]:
             stored, is_real, *chunk_per_row = rows
             # The last chunk may overlap the one before it. `is_unseen` then marks the rows not yet summed.
             is_counted = is_real if is_unseen is None else is_real & is_unseen
-            return fn(shared, Chunk(self.space, *stored), is_counted, *chunk_per_row), None
+            no_bad_rows = None
+            return fn(shared, Chunk(self.space, *stored), is_counted, *chunk_per_row), no_bad_rows
 
         n_real = len(self) if self.n_real is None else self.n_real
         is_real = jnp.arange(len(self), dtype=jnp.int32) < n_real
-        return sum_rows(terms, ((self.x, self.phi, self.residual_stds), is_real, *per_row), self.space.m, self.axes)[0]
+        stored = self.x, self.phi, self.residual_stds
+        sums, _ = sum_rows(chunk_sums, (stored, is_real, *per_row), row_size=self.space.m, axes=self.axes)
+        return sums
 
     def take(self, positions: Array) -> "HeldPool":
+        """Index the inputs and any kept features. As many positions as rows give all the rows, padding included."""
         if len(positions) == len(self):
             return replace(self, n_real=None)
         return HeldPool(self.x[positions], self.space, self.axes, phi=rows_at(self.phi, positions))
 
     def with_residual_stds(self, residual_stds: Array) -> Self:
+        """Return the pool whose passes see unmixed features."""
         return replace(self, residual_stds=residual_stds)
 
     def gathered_features(self) -> Array:
         """Return the features of every device's rows, in the pool's order. Use it only on a small pool."""
         if is_identity(self.space.basis):  # The inputs may be of a narrower type, and so be cheaper to send.
             return self.space.features(all_gather(self.x, self.axes))
-        phi = self.map(_features, None) if self.phi is None else self.phi
+        phi = self.map(_features, shared=None) if self.phi is None else self.phi
         return all_gather(phi, self.axes)
 
     def on_every_device(self) -> "HeldPool":
@@ -230,28 +240,33 @@ class HeldPool:
         return HeldPool(phi, replace(self.space, basis=Identity()), phi=phi)
 
     def shortlist_size(self, plan: BlockPlan) -> int:
+        """Return the plan's length for a shortlist of this device's rows."""
         return plan.shortlist_size(len(self), self.space.m)
 
     def proposing_size(self, plan: BlockPlan) -> int:
+        """Return the plan's length for a proposing shortlist of this device's rows."""
         return plan.proposing_size(len(self), self.space.m)
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
+        """Call `fn` directly, as part of the program that is being traced."""
         return call_with_axes(fn, self.axes, *arguments, **options)
 
     # Inside one program there is no optimisation level to choose.
     call_optimised = call_fully_optimised = call
 
     def loop(self, is_running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+        """Trace the loop as a lax.while_loop."""
         return lax.while_loop(is_running, step, state)
 
     def branch(self, condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+        """Trace both branches in a lax.cond."""
         return lax.cond(condition, if_true, if_false)
 
     def report_progress(self, n_picks: Array) -> None:
         """Do nothing, since a compiled program cannot report."""
 
 
-def _features(_: None, chunk: Chunk) -> Array:
+def _features(_shared: None, chunk: Chunk) -> Array:
     return chunk.phi
 
 
