@@ -52,18 +52,19 @@ def read_conditions(
     In the dict, a parameter comes after those that it depends on, so that `blank_absent` needs only one pass.
     """
     conditions = {
-        column_of(name, names, "when"): read_combination(rule, names, parameters, "when") for name, rule in when.items()
+        column_of(name, names, argument="when"): read_combination(rule, names, parameters, argument="when")
+        for name, rule in when.items()
     }
     try:
         order = list(graphlib.TopologicalSorter(conditions).static_order())
     except graphlib.CycleError as error:
-        cycle = error.args[1]
+        _, cycle = error.args
         raise ValueError(f"In when, {names[cycle[0]]!r} depends on itself.") from None
     return {column: conditions[column] for column in order if column in conditions}
 
 
 def matches(runs: np.ndarray, combination: Combination) -> np.ndarray:
-    """Mark the runs that have this combination, (n,)."""
+    """Mark the runs that have this combination, (n,). Numbers need agree only to rounding."""
     matches_by_column = [
         np.isclose(runs[:, column, None], numbers, rtol=1e-12, atol=0).any(1) for column, numbers in combination.items()
     ]

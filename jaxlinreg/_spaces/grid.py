@@ -13,16 +13,18 @@ import numpy as np
 from .parameters import Parameter, Range
 from .rules import Rules, distinct_runs
 
+# A grid of more points than this is sampled. The sizes here are empirical.
 MAX_GRID = 20_000
 # Each range gets 21, 11 or 5 values: the most that keeps the grid within this size. If none does, each gets 3.
 _PREFERRED_GRID_SIZE = 3000
 # Where a grid is sampled, this many of its runs have every range at its middle.
 _CENTRE_RUNS = 100
+# Only this many landmarks are used, besides the centre. The corners come first.
 _MAX_LANDMARKS = 400
 
 
 def grid_of(rules: Rules, rng: np.random.Generator) -> np.ndarray:
-    """Return the distinct grid points and landmarks that satisfy the rules after `Rules.repair`, (n, d)."""
+    """Return the distinct grid points and landmarks that satisfy the rules, or can be adjusted to, (n, d)."""
     n_per_range = next(
         (count for count in (21, 11, 5) if _grid_size(rules.parameters, count) <= _PREFERRED_GRID_SIZE), 3
     )
@@ -35,7 +37,8 @@ def grid_of(rules: Rules, rng: np.random.Generator) -> np.ndarray:
 def _grid_numbers(parameter: Parameter, n_per_range: int) -> np.ndarray:
     """Return up to `n_per_range` evenly spread numbers of a Range, or all the numbers of any other parameter."""
     if isinstance(parameter, Range) and parameter.count > n_per_range:
-        return parameter.at(np.linspace(0, 1, n_per_range))
+        fractions_of_range = np.linspace(0, 1, n_per_range)
+        return parameter.at(fractions_of_range)
     return parameter.every()
 
 

@@ -18,6 +18,7 @@ from .combinations import column_of
 from .parameters import Levels, Parameter, Pinned, ends_of, is_number
 from .sums import Sums
 
+#: This is (names, their total), or just names, whose total is then 1.
 MixtureRule: TypeAlias = tuple[Sequence[str], float] | Sequence[str]
 
 # Both tolerances are fractions of the sum of the magnitudes of a limit's terms and bound. The first is for equalities.
@@ -53,7 +54,8 @@ class LinearLimits:
         where = [where] if isinstance(where, str) else list(where)
         # Pass the categorical names too. Otherwise one could be matched to a numeric name that differs only in case.
         weights, bounds = linear_limits(where, names)
-        margins = linear_limits(_relaxed(where), _relaxed(names))[1] - bounds
+        _, relaxed_bounds = linear_limits(_relaxed(where), _relaxed(names))
+        margins = relaxed_bounds - bounds
         numeric = {column for column, parameter in enumerate(parameters) if not isinstance(parameter, Levels)}
         for column in np.flatnonzero(weights.any(0)).tolist():
             if column not in numeric:
@@ -61,7 +63,7 @@ class LinearLimits:
                     f"where names {names[column]!r}, which is not a number. Limit it with forbid or allow."
                 )
         for components, total in _read_mixtures(mixture):
-            columns = {column_of(name, names, "mixture") for name in components}
+            columns = {column_of(name, names, argument="mixture") for name in components}
             if len(columns) < 2 or not columns <= numeric - set(conditional) or not math.isfinite(total):
                 raise ValueError(
                     "Expected a finite total of two or more numbers that always apply in mixture; "
@@ -122,11 +124,12 @@ class LinearLimits:
     def make_region(self, parameters: list[Parameter]) -> tuple[np.ndarray, Region | None]:
         """Return the columns that are in some limit and can vary, and their feasible polytope (None if no columns)."""
         ends = np.column_stack([ends_of(parameter) for parameter in parameters])
-        is_fixed = ends[0] == ends[1]
+        lows, highs = ends
+        is_fixed = lows == highs
         columns = np.flatnonzero(self.weights.any(0) & ~is_fixed)
         if len(columns) == 0:
             return columns, None
-        bounds = self.bounds - self.weights[:, is_fixed] @ ends[0, is_fixed]
+        bounds = self.bounds - self.weights[:, is_fixed] @ lows[is_fixed]
         has_varying_term = self.weights[:, columns].any(1)
         with in_float64():
             return columns, Region(
@@ -151,10 +154,11 @@ class LinearLimits:
         for weights, bound, margin, is_equality in limits:
             columns = np.flatnonzero(weights)
             terms = runs[:, columns] * weights[columns]
+            are_discrete = all(parameters[column].count < math.inf for column in columns)
             tolerance: float | np.ndarray
             if is_equality:
                 tolerance = max(allowed_excess, _EQUALITY_TOLERANCE)
-            elif allowed_excess or is_rounded or all(parameters[column].count < math.inf for column in columns):
+            elif allowed_excess or is_rounded or are_discrete:
                 # Rounded or discrete values need only satisfy a limit in decimal arithmetic, in which 0.1 + 0.2 ≤ 0.3.
                 tolerance = max(allowed_excess, _SUM_ROUNDING)
             elif len(columns) <= 2:
@@ -185,7 +189,8 @@ def _read_mixtures(mixture: Any) -> list[tuple[list[str], float]]:
         raise TypeError(f"Expected mixture as (names, a total), as names, or as a list of such rules; got {mixture!r}.")
     entries = list(mixture)
     if len(entries) == 2 and is_number(entries[1]):
-        return [(list(entries[0]), entries[1])]
+        components, total = entries
+        return [(list(components), total)]
     if any(isinstance(entry, str) for entry in entries):
         return [(entries, 1.0)]
     return [rule for entry in entries for rule in _read_mixtures(entry)]

@@ -14,19 +14,20 @@ import datetime
 import enum
 import itertools
 import math
-import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Number, Real
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..tables._cells import spelling
 
+# This is the most values that a parameter may list. It also stops an endless iterable.
 MAX_LEVELS = 10_000
 # Only these may stand alone as a fixed value. Any other object may be another library's way to describe a range.
 _PLAIN_VALUE = (
-    type(None), numbers.Number, str, bytes, np.generic, enum.Enum, os.PathLike, datetime.date, datetime.time,
+    type(None), Number, str, bytes, np.generic, enum.Enum, os.PathLike, datetime.date, datetime.time,
     datetime.timedelta,
 )  # fmt: skip
 
@@ -164,6 +165,7 @@ class RoundedRange(Range):
         object.__setattr__(self, "resolution", resolution)
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
+        """Round each number to a multiple of its step, or to an end of the range if that is no further."""
         held = np.clip(held, self.low, self.high)
         if self.log:
             steps = np.minimum(self.rounding_step, 10 ** np.floor(np.log10(10 * self.resolution * held)))
@@ -183,6 +185,7 @@ class Levels:
 
     @property
     def count(self) -> int:
+        """Return the number of levels."""
         return len(self.values)
 
     @property
@@ -191,18 +194,23 @@ class Levels:
         return [level_name(value) for value in self.values]
 
     def at(self, shares: np.ndarray) -> np.ndarray:
+        """Return the levels' positions at these shares. Each level has an equal part of the range from 0 to 1."""
         return self.nearest(np.floor(shares * self.count))
 
     def share_of(self, held: np.ndarray) -> np.ndarray:
+        """Return the share at the middle of each level's part."""
         return (held + 0.5) / self.count
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
+        """Round each number to the position of a level."""
         return np.clip(np.round(held), 0, self.count - 1)
 
     def every(self) -> np.ndarray:
+        """Return all the positions, as floats."""
         return np.arange(float(self.count))
 
     def value(self, number: float) -> Any:
+        """Return the level at this position."""
         return self.values[round(number)]
 
 
@@ -214,13 +222,16 @@ class ListedNumbers:
 
     @property
     def count(self) -> int:
+        """Return how many values are listed."""
         return len(self.values)
 
     def at(self, shares: np.ndarray) -> np.ndarray:
+        """Return the values at these shares. Each value has an equal part of the range from 0 to 1."""
         ranks = np.clip(shares * self.count, 0, self.count - 1).astype(int)
         return self.every()[ranks]
 
     def share_of(self, held: np.ndarray) -> np.ndarray:
+        """Return each number's share, by interpolating between those of the listed values."""
         listed = self.every()
         span = np.ptp(listed) if self.count > 1 else 1
         inside = held.clip(listed[0], listed[-1])
@@ -228,12 +239,15 @@ class ListedNumbers:
         return np.interp(inside, listed, (np.arange(self.count) + 0.5) / self.count) + (held - inside) / span
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
+        """Round each number to the nearest listed value."""
         return self.at(self.share_of(held))
 
     def every(self) -> np.ndarray:
+        """Return the listed values, as floats."""
         return np.array(self.values, float)
 
     def value(self, number: float) -> Any:
+        """Return the nearest listed value in the caller's own type, such as int."""
         return min(self.values, key=lambda listed: abs(listed - number))
 
 
@@ -246,32 +260,38 @@ class Pinned:
 
     original: Parameter
     number: float
+    # It has just one value.
     count = 1
 
     def at(self, shares: np.ndarray) -> np.ndarray:
+        """Return the pinned number for every share."""
         return np.full(shares.shape, self.number)
 
     def share_of(self, held: np.ndarray) -> np.ndarray:
+        """Return each number's share of the original range."""
         return self.original.share_of(held)
 
     def nearest(self, held: np.ndarray) -> np.ndarray:
+        """Return the pinned number in place of each number."""
         return self.at(held)
 
     def every(self) -> np.ndarray:
+        """Return the pinned number alone."""
         return np.array([self.number])
 
     def value(self, number: float) -> Any:
+        """Return the caller's value for a number, as the original parameter does."""
         return self.original.value(number)
 
 
 def is_number(value: object) -> bool:
     """Say whether a value is a real number. True and False are levels, and do not count."""
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def level_name(level: object) -> str:
     """Return a level as text. In a table None is a missing value, but in a Space it may be a level, called "None"."""
-    name = spelling(level)
+    name = spelling(level)  # This is "" for a missing value, and "3" for both 3 and 3.0.
     return name if name else "None"
 
 
@@ -329,7 +349,7 @@ def _looks_like_bounds(description: object) -> bool:
         return True
     low, high, last = description
     if is_number(last):
-        return bool(0 < last < high - low)
+        return bool(0 < last < high - low)  # It could be a step.
     return "log" in str(last)
 
 

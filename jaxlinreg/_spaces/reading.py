@@ -29,10 +29,12 @@ def read_numbers(table: Table, names: list[str], parameters: list[Parameter], ta
     runs = np.full((n_rows, len(names)), math.nan)
     for column, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
         if name not in columns and parameter.count == 1:
-            runs[:, column] = parameter.at(np.zeros(1))
+            runs[:, column] = parameter.at(shares=np.zeros(1))  # Every share of its range gives the one value.
             continue
+        # This makes an array of the column, in which even long integers stay exact.
         cells = exact_cells_of(columns[name] if name in columns else [None] * n_rows)
-        if cells.ndim == 1 and cells.dtype.kind in "biuf" and not isinstance(parameter, Levels):
+        are_plain_numbers = cells.ndim == 1 and cells.dtype.kind in "biuf"
+        if are_plain_numbers and not isinstance(parameter, Levels):
             runs[:, column] = cells  # A long column of plain numbers need not be read a cell at a time.
         else:
             runs[:, column] = numbers_of_values(list(cells), name, parameter, table_name)
@@ -46,7 +48,8 @@ def numbers_of_values(values: Sequence[Any], name: str, parameter: Parameter, ta
     position_of = {level: float(position) for position, level in enumerate(parameter.names)}
 
     def number_of(value: object) -> float:
-        return position_of.get(level_name(value), _UNLISTED if spelling(value) else math.nan)
+        is_missing = spelling(value) == ""
+        return position_of.get(level_name(value), math.nan if is_missing else _UNLISTED)
 
     return np.array([number_of(value) for value in values], float)
 

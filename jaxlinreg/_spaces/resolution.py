@@ -32,14 +32,14 @@ def round_ranges(
     ranges = {
         column: parameter
         for column, parameter in enumerate(parameters)
-        if isinstance(parameter, Range) and parameter.count == math.inf
+        if isinstance(parameter, Range) and parameter.count == math.inf  # It is continuous.
     }
     spans = {column: parameter.high - parameter.low for column, parameter in ranges.items()}
     steps = {column: _round_step_at_least(resolution * span) for column, span in spans.items()}
     for weights in sum_weights:
         if terms := [column for column in ranges if weights[column]]:
             steps |= dict.fromkeys(terms, min(steps[column] for column in terms))
-    slack: list[int] = []
+    slack: list[int] = []  # These are the slack terms' columns.
     for column in sorted(ranges, key=spans.__getitem__, reverse=True):
         # Each independent equality needs its own slack term, so take a column only if it raises the rank.
         if sum_weights[:, column].any() and np.linalg.matrix_rank(sum_weights[:, [*slack, column]]) > len(slack):

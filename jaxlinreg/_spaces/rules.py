@@ -3,7 +3,7 @@
 A *rule* is any constraint on the parameters, and a *limit* here is always a linear limit. The n runs are a NumPy array,
 (n, d), with one number for each of the d parameters: a numeric value, or a level's position in its list. A conditional
 parameter (`when`) is NaN in the runs that it does not apply to, and is then called *absent*. A *share* is a number's
-place in its parameter's range, from 0 to 1.
+place in its parameter's range, from 0 to 1. A parameter's `count` of values is infinite if it is continuous.
 """
 
 import functools
@@ -23,8 +23,10 @@ from .reading import check_values, read_numbers, warn_of_unlisted_levels
 from .resolution import round_ranges
 from .sparsity import AtMost, Sparsity
 
+#: This is a caller's own rule. It takes {name: a column of runs}, and marks the runs that are possible.
 Allow: TypeAlias = Callable[[dict[str, np.ndarray]], ArrayLike]
 
+# The sizes below are empirical.
 MAX_PARAMETERS = 256
 # A space with no more runs than this is listed whole.
 _MOST_LISTED = 8192
@@ -35,6 +37,9 @@ _LIMIT_TOLERANCE = 1e-9
 # `sample` makes up for rejected runs with up to this many more rounds, each of at least this many draws.
 _SAMPLING_ROUNDS = 8
 _DRAWS_PER_ROUND = 4096
+# To check a space that is too large to list, this many runs are sought. With `allow`, at least this many must be found.
+_RUNS_SOUGHT = 256
+_FEWEST_ALLOWED = 8
 
 
 class Rules:
@@ -76,7 +81,7 @@ class Rules:
         self._allow = allow
         if isinstance(forbid, Mapping):
             forbid = [forbid]
-        self._forbidden = [read_combination(rule, self.names, parameters, "forbid") for rule in forbid]
+        self._forbidden = [read_combination(rule, self.names, parameters, argument="forbid") for rule in forbid]
         self._conditions = read_conditions(when, self.names, parameters) if when else {}
         self.conditional = sorted(self._conditions)
         self._limits = LinearLimits.of(where, mixture, self.names, parameters, self.conditional)
@@ -99,12 +104,12 @@ class Rules:
 
     def _check_not_empty(self) -> None:
         """Raise if no run is found that satisfies the rules, or if `allow` leaves too few for a search to find them."""
-        runs = self.sample(256, np.random.default_rng(0)) if self.every_run is None else self.every_run
+        runs = self.sample(_RUNS_SOUGHT, np.random.default_rng(0)) if self.every_run is None else self.every_run
         if len(runs) == 0:
             raise ValueError(
                 "The space is empty: no run was found that keeps all of where, forbid, mixture, at_most and allow."
             )
-        if self._allow is not None and self.every_run is None and len(runs) < 8:
+        if self._allow is not None and self.every_run is None and len(runs) < _FEWEST_ALLOWED:
             raise ValueError(
                 f"allow leaves next to no runs: {len(runs)} of some 30,000 that were tried. Narrow the ranges, or "
                 "write the limit with where or mixture."
@@ -266,6 +271,7 @@ class Rules:
         if shares is None:
             shares = rng.random((count, len(self.parameters)))
         runs = self.at(shares)
+        # An equality leaves the region no volume, so runs that are drawn without regard to it would miss it.
         has_flat_region = self.region is not None and self._limits.is_equality.any()
         runs = runs[:0] if has_flat_region else self.repair(runs, rng)
         for _ in range(_SAMPLING_ROUNDS):

@@ -18,7 +18,7 @@ from ..tables import Schema
 from .parameters import Levels, ListedNumbers, Parameter, Pinned, Range, ends_of
 from .rules import Rules
 
-#: The code of a categorical parameter in a run from which it is absent.
+#: The code of a categorical parameter in a run from which it is absent. −1 is taken, by levels that are not listed.
 ABSENT = -2
 # The line through these knots maps each number to itself.
 _IDENTITY_KNOTS = np.array([[0.0, 1.0], [0.0, 1.0]])
@@ -41,6 +41,7 @@ class Shares(Transformed):
     logs: tuple[bool, ...] = static()
 
     def transform(self, x: Array) -> Array:
+        """Map each column, or its logarithm, along its curve."""
         columns = []
         for values, knots, is_log in zip(x.T, self.knots, self.logs, strict=True):
             knot_numbers, knot_shares = knots.astype(x.dtype)
@@ -57,6 +58,7 @@ class Exponentiated(Transformed):
     logs: tuple[bool, ...] = static()
 
     def transform(self, x: Array) -> Array:
+        """Undo the logarithms. The other columns are kept out of exp, where they could overflow."""
         is_log = np.array(self.logs)
         return jnp.where(is_log, jnp.exp(jnp.where(is_log, x, 0)), x)
 
@@ -95,6 +97,7 @@ def reading_runs(basis: Basis, rules: Rules, model_takes_shares: bool, model_tak
     if model_takes_shares or (model_takes_logs and any(logs)):
         curves = [_knots(parameter) if model_takes_shares else _IDENTITY_KNOTS for parameter in parameters]
         basis = Shares(basis, tuple(jax.device_put(knots.astype(default_float())) for knots in curves), logs)
+    # `Encoded` reads a table as numbers, and `Filled` then puts the stand-ins in place of its NaN.
     return Encoded(Filled(basis, list(map(_stand_in, parameters))), _schema_of(rules))
 
 
@@ -120,7 +123,7 @@ def _schema_of(rules: Rules) -> Schema:
 
 
 def _unpinned_parameters(rules: Rules) -> list[Parameter]:
-    """Return the parameters, with each `Pinned` replaced by the original that it wraps."""
+    """Return the parameters, with any that an equality fixes (a `Pinned`) replaced by its original."""
     return [parameter.original if isinstance(parameter, Pinned) else parameter for parameter in rules.parameters]
 
 

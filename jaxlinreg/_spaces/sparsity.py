@@ -12,9 +12,11 @@ import numpy as np
 from .._arrays.inputs import as_count
 from .parameters import Levels, Parameter, ends_of
 
+#: This is one rule: (the ingredients' names, k).
 AtMost: TypeAlias = tuple[Sequence[str], int]
 
 # With this probability, a rule's k is replaced, in one random run, by a count drawn uniformly from 1 to k.
+# The value is empirical.
 _SPARSER_PROBABILITY = 0.25
 
 
@@ -26,7 +28,7 @@ def _read_rules(at_most: Any) -> list[tuple[list[str], int]]:
     rules = at_most if is_list_of_rules else [at_most]
     if not all(isinstance(rule, list | tuple) and len(rule) == 2 and not isinstance(rule[0], str) for rule in rules):
         raise TypeError(f"Expected at_most as (names, a count), or a list of such rules; got {at_most!r}.")
-    return [(list(ingredients), as_count(count, "the count in at_most", 1)) for ingredients, count in rules]
+    return [(list(ingredients), as_count(count, "the count in at_most", minimum=1)) for ingredients, count in rules]
 
 
 class Sparsity(NamedTuple):
@@ -36,7 +38,7 @@ class Sparsity(NamedTuple):
         columns: the positions of the c parameters that some rule names.
         members: whether each of them is in each of the r rules, (c, r).
         most: how many of its members each rule allows not to be zero, (r,).
-        is_never_zero: whether each parameter cannot be zero, (c,).
+        is_never_zero: whether each of the c parameters cannot be zero, (c,).
         spans: the lengths of their ranges, or 1 for a fixed one, (c,).
     """
 
@@ -55,7 +57,8 @@ class Sparsity(NamedTuple):
             raise ValueError(f"at_most names {wrong[0]!r}, which is not a numeric parameter. They are {names[:20]}.")
         columns = np.array([names.index(name) for name in named], int)
         with np.errstate(divide="ignore"):
-            is_never_zero = np.array([parameters[column].nearest(np.zeros(1))[0] != 0 for column in columns], bool)
+            nearest_to_zero = np.array([parameters[column].nearest(np.zeros(1))[0] for column in columns])
+        is_never_zero = nearest_to_zero != 0
         members = np.zeros((len(named), len(rules)), bool)
         for position, (ingredients, count) in enumerate(rules):
             members[:, position] = [name in ingredients for name in named]

@@ -37,7 +37,8 @@ class Sums(NamedTuple):
         if len(self.totals) == 0:
             return runs
         runs = self._project(runs, is_free)
-        if np.count_nonzero(self.weights, axis=0).max() > 1:
+        sums_per_parameter = np.count_nonzero(self.weights, axis=0)
+        if sums_per_parameter.max() > 1:
             # Sums that share terms cannot be corrected one at a time. So round, and project again, moving only the
             # continuous terms that are strictly inside their ranges (0 < share < 1).
             runs = nearest_in_columns(parameters, runs)
@@ -61,7 +62,9 @@ class Sums(NamedTuple):
         lengths = np.linalg.norm(self.weights, axis=1)
         weights, totals = self.weights / lengths[:, None], self.totals / lengths
         grams = np.einsum("nd,ijd->nij", is_free.astype(float), weights[:, None] * weights)
-        multipliers = np.einsum("nij,nj->ni", np.linalg.pinv(grams, 1e-12, hermitian=True), totals - runs @ weights.T)
+        # AFAᵀ is singular if sums are dependent or have no free term. The cutoff drops what rounding leaves of a zero.
+        inverses = np.linalg.pinv(grams, rcond=1e-12, hermitian=True)
+        multipliers = np.einsum("nij,nj->ni", inverses, totals - runs @ weights.T)
         return runs + is_free * (multipliers @ weights)
 
 
@@ -76,6 +79,7 @@ def _restore_sum(
         for position, parameter in enumerate(parameters):
             shortfall = total - terms @ weights
             moved = parameter.nearest(terms[:, position] + shortfall / weights[position])
+            # A shortfall of a few float64 epsilons is only rounding error.
             is_short = np.abs(shortfall) > 1e-15 * (np.abs(terms) @ np.abs(weights))
             terms[:, position] = np.where(may_move[:, position] & is_short, moved, terms[:, position])
     # A term that only rounding error leaves above its lower bound, such as 1e-17 for 0, is set to that bound.
