@@ -23,6 +23,7 @@ from ..tables._classes import Classes
 from ..tables._schema import Schema
 from . import version_2
 
+# The JSON names its format and version, and may be no longer than this.
 FORMAT = "jaxlinreg"
 VERSION = 7
 MAX_METADATA_BYTES = 2**26

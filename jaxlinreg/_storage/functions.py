@@ -38,7 +38,7 @@ def count_functions(obj: object) -> int:
 
 def without_code(tree: Any) -> dict[str, Any]:
     """Return what a file can keep of a basis's `fn` or `params`: the whole of it, or else its leaves."""
-    whole = from_traceable(tree)
+    whole = from_traceable(tree)  # This unwraps the leaves that were made static for jit.
     if _is_plain_data(whole):
         return {"whole": whole}
     return {"leaves": [jax.random.key_data(leaf) if _is_random_key(leaf) else leaf for leaf in jax.tree.leaves(tree)]}
@@ -72,8 +72,9 @@ def with_code(fields: dict[str, Any], functions: Iterator[UserFunction]) -> dict
             "order, as load(path, fn)"
         )
     template = function if isinstance(function, BASES_WITH_CODE) else basis.Function(function)
-    params = _restore(fields["params"], template.params, "params")
-    fn = _restore(fields["fn"], template.fn, "fn")
+    params = _restore(fields["params"], template.params, name="params")
+    fn = _restore(fields["fn"], template.fn, name="fn")
+    # The constructor wraps the function as a basis must hold it.
     return {"fn": basis.Function(from_traceable(fn), params).fn, "params": params}
 
 

@@ -32,6 +32,7 @@ from .functions import BASES_WITH_CODE, MissingCodeError, UserFunction, with_cod
 from .rounding import check_part, check_process
 
 # These integer fields set the sizes of arrays, so without a maximum a small file could ask for any amount of memory.
+# "levels" is a wavelet basis's, whose features double with each.
 _MAX_SIZES = {"degree": 2**8, "order": 2**13, "levels": 14, "n_features": 2**14, "n_tasks": 2**8}
 # Files of earlier versions lack these fields, which then take these values.
 _DEFAULTS_OF_LATER_FIELDS = {
@@ -64,9 +65,10 @@ def load(path: str | os.PathLike[str], fn: UserFunction | Sequence[UserFunction]
             with zipfile.ZipFile(file) as archive:
                 npz.check_members(archive, os.fstat(file.fileno()).st_size)
                 metadata = npz.read_metadata(archive)
-                if callable(fn) and metadata.get("functions", 1) > 1:
+                n_functions = metadata.get("functions", 1)  # An older file may lack the count.
+                if callable(fn) and n_functions > 1:
                     raise MissingCodeError(
-                        f"holds {metadata['functions']} different functions. Pass one for each basis, in a list"
+                        f"holds {n_functions} different functions. Pass one for each basis, in a list"
                     )
                 if metadata["version"] <= VERSION:
                     return _NodeDecoder(npz.read_arrays(archive), functions).decode_root(metadata["object"], path)
@@ -170,7 +172,7 @@ def _build_object(type_name: str, fields: dict[str, Any], functions: Iterator[Us
     """
     if type_name == "Process":
         return _build_process(fields)
-    if type_name == "ThinPosterior":
+    if type_name == "ThinPosterior":  # This is a Posterior that has few labels.
         return _build_low_rank_posterior(fields)
     # Version 2 had other classes of these two names. Its Columns is found only inside its Encoded.
     if type_name == "Columns" and "names" in fields:
@@ -188,6 +190,7 @@ def _build_object(type_name: str, fields: dict[str, Any], functions: Iterator[Us
     names = list(FIELDS[cls])
     if cls is Model:  # It has a basis or a kernel, and lacks the other attribute.
         names.remove("basis" if "kernel" in fields else "kernel")
+    # The constructor is skipped, since the fields are the attributes as they were saved, and not its arguments.
     return build_unchecked(cls, **{name: fields[name.lstrip("_")] for name in names}, **fn_and_params)
 
 
@@ -201,11 +204,11 @@ def _check_sizes(cls: type, fields: dict[str, Any]) -> None:
 
 
 def _build_process(fields: dict[str, Any]) -> Process:
-    """Return a process from its model and observations, by factoring them again."""
+    """Return a process from its model and observations, by factoring them again. "trend" is its added mean."""
     observed = Observations(*(fields[name] for name in OBSERVATION_FIELDS))
-    trend = Expansion(*fields["trend"]) if fields["trend"] else None
-    capacity = None if fields.get("capacity") is None else as_count(fields["capacity"], "the capacity", 1)
-    return FunctionSpace.of(fields["model"]).restore_process(observed, trend, bool(fields["ok"]), capacity)
+    added_mean = Expansion(*fields["trend"]) if fields["trend"] else None
+    capacity = None if fields.get("capacity") is None else as_count(fields["capacity"], "the capacity", minimum=1)
+    return FunctionSpace.of(fields["model"]).restore_process(observed, added_mean, bool(fields["ok"]), capacity)
 
 
 def _build_low_rank_posterior(fields: dict[str, Any]) -> Posterior:

@@ -14,6 +14,7 @@ import numpy as np
 from .file_format import FORMAT, MAX_METADATA_BYTES
 
 _METADATA_MEMBER = "metadata.npy"
+# NumPy pads the header of a one-dimensional array, such as the metadata, to this length.
 _NPY_HEADER_BYTES = 128
 
 
@@ -61,7 +62,7 @@ def _claimed_bytes(member: IO[bytes]) -> int:
     """Read past a .npy header, and return the size that it claims for its array, which must be of numbers."""
     if np.lib.format.read_magic(member) != (1, 0):
         raise ValueError("one of its arrays is not in version 1.0 of the .npy format")
-    shape, _, dtype = np.lib.format.read_array_header_1_0(member)
-    if dtype.kind not in "biuf":
+    shape, _is_fortran_order, dtype = np.lib.format.read_array_header_1_0(member)
+    if dtype.kind not in "biuf":  # These are the booleans, the signed and unsigned integers, and the floats.
         raise ValueError(f"it has an array of {dtype}, not of numbers")
     return math.prod(shape) * dtype.itemsize

@@ -16,7 +16,7 @@ from .._runtime.errors import NumericalError
 
 _REMEDY = 'It was saved in float64, so call jax.config.update("jax_enable_x64", True) before you load it'
 # A smaller relative pivot (see `_check_relative_pivots`) would leave less than about one correct digit. The 16 matches
-# `MAX_RELATIVE_ERROR`, at which the solver refuses a new factor.
+# the relative error of 1/16 at which the solver refuses a new factor (`MAX_RELATIVE_ERROR` in `_runtime/status.py`).
 _MIN_RELATIVE_PIVOT = 16 * float(np.finfo(np.float32).eps)
 
 
@@ -29,7 +29,8 @@ def check_process(model: Any, saved: dict[str, np.ndarray]) -> None:
     if "x" in saved:
         refuse_erased_inputs(model.kernel, saved["x"], "the saved inputs", _REMEDY)
     if "residuals" in saved:
-        refuse_erased_labels(saved["residuals"], 1 / np.asarray(model.beta), "the saved labels", _REMEDY)
+        noise_variance = 1 / np.asarray(model.beta)
+        refuse_erased_labels(saved["residuals"], noise_variance, "the saved labels", _REMEDY)
 
 
 def check_part(part: object, saved: dict[str, np.ndarray]) -> None:

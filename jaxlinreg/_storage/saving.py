@@ -62,10 +62,10 @@ def _as_saved_array(value: Any) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype.itemsize > 8 and array.dtype.kind == "f":
         raise TypeError(f"Cannot save an array of {array.dtype}, which JAX lacks. Convert it to float64.")
-    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)  # JAX takes only the native byte order.
     if jax.dtypes.issubdtype(array.dtype, np.floating) and array.dtype.kind != "f":
         array = array.astype(np.float32)  # The .npy format has no bfloat16.
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf":  # These are the booleans, the signed and unsigned integers, and the floats.
         raise _cannot_save(value)
     return array
 
@@ -75,9 +75,9 @@ def _type_and_fields(value: Any) -> tuple[str, dict[str, Any]]:
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return "dict", value
     if type(value) is Posterior:
-        observed = low_rank_rows_of(value)
-        if observed is not None:
-            return "ThinPosterior", _low_rank_posterior_fields(value, observed)
+        labelled_rows = low_rank_rows_of(value)  # They are None unless it has so few that it holds no factor.
+        if labelled_rows is not None:
+            return "ThinPosterior", _low_rank_posterior_fields(value, labelled_rows)
     if type(value) is Process and np.ndim(value.ok) == 0:  # A batch of processes, from vmap, cannot be saved.
         return "Process", _process_fields(value)
     if type(value) not in FIELDS:
@@ -107,6 +107,7 @@ def _process_fields(process: Process) -> dict[str, Any]:
         fields[name] = np.asarray(array)[: process._n_rows]
     # "trend" is the file's name for a function kernel(·, centres) · weights that is added to the process's prior mean.
     fields["trend"] = None if process._added_mean is None else tuple(process._added_mean)
+    # The number of slots is a capacity only if the user fixed it.
     fields["capacity"] = process._slots.count if process._slots.is_fixed else None
     return fields
 

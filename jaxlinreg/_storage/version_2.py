@@ -46,6 +46,7 @@ class Coordinates(Transformed):
     shares: Array
 
     def transform(self, x: Array) -> Array:
+        """Return the standardised numeric columns, followed by the centred indicators."""
         numbers = (x[:, self.numeric] - self.shift.astype(x.dtype)) / self.scale.astype(x.dtype)
         if len(self.owners) == 0:
             return numbers
@@ -67,7 +68,8 @@ class Smooth(Basis):
     features miss.
 
     Attributes:
-        low, span, bend: the inputs' warp, as in `Bent`.
+        low, span, bend: the inputs' warp, as in `Bent`: where each input's range starts, its length, and how far it
+            is bent.
         width: the length scale of each input.
         centers: the Nyström centres, already warped and divided by the widths.
         root: the matrix that turns a row's kernel values at the centres into its Nyström features.
@@ -83,11 +85,12 @@ class Smooth(Basis):
     frequencies: Array
 
     def features(self, x: Array) -> Array:
+        """Return the Nyström features of the warped inputs, followed by the scaled Fourier features."""
         basis = jax.tree.map(lambda leaf: leaf.astype(x.dtype), self)
         z = warp_inputs(x, basis.low, basis.span, basis.bend) / basis.width
         # z is divided by the widths already, so the width here is 1. "fitted" only names this basis in an error.
-        squared_distances = scaled_squared_distances(z, basis.centers, jnp.ones((), x.dtype), "fitted")
-        phi = dot(matern(squared_distances, 2.5), basis.root)
+        squared_distances = scaled_squared_distances(z, basis.centers, jnp.ones((), x.dtype), class_name="fitted")
+        phi = dot(matern(squared_distances, nu=2.5), basis.root)
         missing_deviation = jnp.sqrt(jnp.maximum(1 - squared_norms(phi), jnp.finfo(x.dtype).eps))
         return jnp.concatenate(
             [phi, missing_deviation[:, None] * unit_fourier_features(dot(z, basis.frequencies))], axis=1
