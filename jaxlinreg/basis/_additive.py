@@ -40,9 +40,10 @@ class Fourier(Basis):
         assign(self, order=order, period=as_parameter(period, "period", ndim=(0, 1), must_be="positive"))
 
     def features(self, x: Array) -> Array:
+        """Return the constant and each input's harmonics, (n, 1 + 2·order·d)."""
         n, d = x.shape
         check_feature_count(1 + 2 * self.order * d, f"A Fourier basis of order {self.order} in {d} inputs")
-        period = broadcast_to_length(self.period, d, "period", "input", x.dtype)
+        period = broadcast_to_length(self.period, d, "period", unit="input", dtype=x.dtype)
         # The remainder is exact, so inputs many periods from zero keep their phase.
         fundamental = 2 * jnp.pi * jnp.fmod(x, period) / period
         angles = fundamental[..., None] * jnp.arange(1, self.order + 1, dtype=x.dtype)
@@ -51,6 +52,7 @@ class Fourier(Basis):
 
     @property
     def n_inputs(self) -> int | None:
+        """Return the number of periods, or None if one period serves any number of inputs."""
         return len(self.period) if self.period.ndim else None
 
 
@@ -80,6 +82,7 @@ class Wavelet(Basis):
         assign(self, levels=levels, family=family)
 
     def features(self, x: Array) -> Array:
+        """Return the constant and each input's wavelets, (n, 1 + (2^levels − 1)·d)."""
         d = x.shape[1]
         check_feature_count(1 + (2**self.levels - 1) * d, f"A wavelet basis of {self.levels} levels in {d} inputs")
         # The wavelet of level j and shift k has the index 2ʲ + k, and the dilation 2ʲ.

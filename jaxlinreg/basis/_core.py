@@ -66,6 +66,7 @@ class Basis(Component):
         return (self,)
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
+        """Return the features, to test whether float32 holds x well enough. Only a kernel needs `anchors`."""
         return features_of(prepare_basis(self, dtype), x, dtype)
 
     def __call__(self, x: Table) -> Array:
@@ -80,6 +81,7 @@ class Identity(Basis):
     """The basis φ(x) = x, for inputs that are already features."""
 
     def features(self, x: Array) -> Array:
+        """Return the inputs themselves."""
         return x
 
 
@@ -87,9 +89,11 @@ class Identity(Basis):
 class Constant(Basis):
     """The basis φ(x) = 1, whose one weight is the intercept."""
 
+    # A row may have any shape, since only the number of rows is read.
     takes_any_shape = True
 
     def features(self, x: Array) -> Array:
+        """Return a column of ones, (n, 1)."""
         return jnp.ones((len(x), 1), working_dtype(x))
 
 

@@ -73,10 +73,12 @@ class Factored(Basis):
     extra: Basis | None = None
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
+        """Convert the inputs as `plain` does, or without it as `kernel` does."""
         first_basis = self.kernel if self.plain is None else self.plain
         return first_basis.cast_inputs(x, dtype)
 
     def features(self, x: Array) -> Array:
+        """Return the plain features, the Nyström features and the scaled waves side by side, (n, m)."""
         plain, kernel_columns, fourier = feature_blocks(self, x)
         nystrom = times_upper(kernel_columns, self.root)
         residual_stds = _residual_stds(self, x, squared_norms(nystrom))

@@ -41,6 +41,7 @@ class _UserFunction(Basis):
     fn: Callable[..., Array]
     params: Any
     tokens: bool | None
+    # A row may have any shape, as an image does.
     takes_any_shape = True
 
     def _set_function(self, fn: Callable[..., Array], params: Any, tokens: bool | None) -> None:
@@ -96,10 +97,14 @@ class _UserFunction(Basis):
             return False
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
+        """Convert x to `dtype`, unless it holds tokens."""
         return x if self._call_style(x, dtype).keeps_integers else x.astype(dtype)
 
     def declared_paths(self, kind: str) -> list[str]:
-        """Return only the paths that this basis lists itself. A basis or kernel within `params` is not searched."""
+        """Return the paths of the parameters that this basis lists as `kind`: "positive", "tuned" or "widths".
+
+        A basis or kernel within `params` is not searched.
+        """
         return list(getattr(self, kind))
 
 
@@ -149,6 +154,7 @@ class Function(_UserFunction):
         assign(self, positive=tuple(f"params.{path}".rstrip(".") for path in paths))
 
     def features(self, x: Array) -> Array:
+        """Return what the function gives for these rows, (n, m)."""
         dtype = working_dtype(x)
         return self._call(self.params, self.cast_inputs(x, dtype), self._call_style(x, dtype))
 
@@ -161,9 +167,11 @@ class ScalarFunction(Function):
         super().__init__(fn, params, **options)
 
     def __repr__(self) -> str:
+        # It prints as what the user passed: a plain function, or a `Function`.
         return repr(self.fn) if self.params is None else summary_repr(self, vars(self)).removeprefix("Scalar")
 
     def features(self, x: Array) -> Array:
+        """Return the function's values as one column, (n, 1), and raise if they have another shape."""
         values = jnp.asarray(super().features(x))
         if values.shape not in ((len(x),), (len(x), 1)):
             raise ValueError(
@@ -199,13 +207,14 @@ class Gradient(_UserFunction):
     def __init__(
         self, fn: Callable[..., Array], params: Any, key: Array, n_features: int = 512, *, tokens: bool | None = None
     ) -> None:
-        check_feature_count(as_count(n_features, "n_features", 1), "This Gradient basis")
+        check_feature_count(as_count(n_features, "n_features", minimum=1), "This Gradient basis")
         self._set_function(fn, params, tokens)
         if not any(map(_is_floating, jax.tree.leaves(self.params))):
             raise ValueError("Expected params with at least one floating array to take the gradient in; got none.")
         assign(self, key=jax.random.bits(as_key(key), dtype=jnp.uint32), n_features=n_features)
 
     def features(self, x: Array) -> Array:
+        """Return the sketch of each row's gradient, (n, n_features)."""
         dtype = working_dtype(x)
         style = self._call_style(x, dtype)
         leaves, structure = jax.tree.flatten(self.params)

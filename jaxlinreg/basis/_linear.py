@@ -73,7 +73,8 @@ class Linear(Basis):
         )
 
     def features(self, x: Array) -> Array:
-        width = broadcast_to_length(self.width, x.shape[1], "width", "input", x.dtype)
+        """Return the three groups of features side by side."""
+        width = broadcast_to_length(self.width, x.shape[1], "width", unit="input", dtype=x.dtype)
         if not self.categories:
             return x / width
         categorical, n_codes = np.array(self.categories, np.int32).T

@@ -33,6 +33,7 @@ from ._radial import HasWidth, scaled_squared_distances
 # Up to this many categorical columns, each is a separate term of the distance, and the compiler fuses their sum.
 _FEW_CATEGORIES = 16
 # The nugget leaves a residual variance even at the centres. This fraction of its mean is subtracted at every row.
+# The value is empirical.
 _SLACK_SHARE = 0.8
 
 
@@ -83,7 +84,9 @@ class Matern(HasWidth):
             raise ValueError(f"Expected positions below {d} in categorical; got {categorical[-1]}.")
         if nugget is not None and not 0 <= nugget < 1:
             raise ValueError(f"Expected a nugget from 0 to below 1; got {nugget}.")
-        check_feature_count(as_count(n_centers, "the number of centers", 1) + 2 * n_frequencies, "This Matern basis")
+        check_feature_count(
+            as_count(n_centers, "the number of centers", minimum=1) + 2 * n_frequencies, "This Matern basis"
+        )
         assign(
             self,
             centers=centers,
@@ -98,16 +101,19 @@ class Matern(HasWidth):
         return _matern_columns(x, self.centers, self.width, self.categorical)
 
     def features(self, x: Array) -> Array:
+        """Return the features, (n, c + 2w). Each call factors the centres' kernel matrix again."""
         # The class is named because a subclass's `prepare` may return a basis that calls this method again.
         return Matern.prepare(self, x.dtype).features(x)
 
     def prepare(self, dtype: np.dtype) -> Basis:
+        """Return the same features as a `Factored`, in which R⁻¹ has been computed once."""
         # A model that was made in float64 needs a larger nugget to be factored in float32.
         nugget = max(self.nugget, default_nugget(len(self.centers), dtype))
         return _as_factored(self, whitening_matrix(self.kernel(self.centers.astype(dtype)), nugget), nugget)
 
     @property
     def n_inputs(self) -> int:
+        """Return the number of inputs, which the centres fix."""
         return self.centers.shape[1]
 
 
@@ -132,6 +138,7 @@ class SparseMatern(Matern):
 
     flag_variances: Array | None
 
+    # This tells `tune` to count the residual variance as noise at each labelled row.
     _leaves_variance_out = True
 
     def __init__(
@@ -150,9 +157,11 @@ class SparseMatern(Matern):
         assign(self, flag_variances=flag_variances)
 
     def features(self, x: Array) -> Array:
+        """Return the features, (n, c + 2w), with this class's nugget and flagged variances."""
         return SparseMatern.prepare(self, x.dtype).features(x)
 
     def prepare(self, dtype: np.dtype) -> Basis:
+        """Return the same features as a `Factored` whose Fourier features' weights are never learnt."""
         n_centers = len(self.centers)
         least_nugget = n_centers**0.5 * jnp.finfo(dtype).eps
         nugget = self.nugget if self.nugget >= least_nugget else default_nugget(n_centers, dtype)
@@ -168,12 +177,15 @@ class _FlaggedVariance(Basis):
     variances: Array
 
     def features(self, x: Array) -> Array:
+        """Return each row's flagged variance, (n, 1)."""
         return flagged_variance(x, self.variances)[:, None]
 
 
 def flagged_variance(x: Array, variances: Array) -> Array:
     """Return for each row, (n,), the sum of the `variances`, (d,), of its inputs that are above zero."""
-    return jnp.where(x > 0, broadcast_to_length(variances, x.shape[1], "flag_variances", "input", x.dtype), 0).sum(1)
+    return jnp.where(
+        x > 0, broadcast_to_length(variances, x.shape[1], "flag_variances", unit="input", dtype=x.dtype), 0
+    ).sum(1)
 
 
 def _accurate_cholesky(kernel_matrix: Array, nugget: float | Array) -> Array:
@@ -220,10 +232,10 @@ def mixed_squared_distances(x: Array, centers: Array, width: Array, categorical:
     what its one-hot encoding would add.
     """
     if not categorical:
-        return scaled_squared_distances(x, centers, width, "Matern")
+        return scaled_squared_distances(x, centers, width, class_name="Matern")
     if x.shape[1] != centers.shape[1]:
         raise ValueError(f"This Matern takes {centers.shape[1]} inputs; got shape {x.shape}.")
-    width = broadcast_to_length(width, x.shape[1], "width", "input", x.dtype)
+    width = broadcast_to_length(width, x.shape[1], "width", unit="input", dtype=x.dtype)
     mismatch = 2 / jnp.square(width)
     if len(categorical) <= _FEW_CATEGORIES:
         terms = [jnp.where(same_code(x[:, j, None], centers[:, j]), 0, mismatch[j]) for j in categorical]
@@ -232,14 +244,14 @@ def mixed_squared_distances(x: Array, centers: Array, width: Array, categorical:
         terms = [jnp.where(same_code(x[:, None, columns], centers[:, columns]), 0, mismatch[columns]).sum(2)]
     numeric = np.setdiff1d(np.arange(x.shape[1]), categorical)
     if len(numeric):
-        terms.append(scaled_squared_distances(x[:, numeric], centers[:, numeric], width[numeric], "Matern"))
+        terms.append(scaled_squared_distances(x[:, numeric], centers[:, numeric], width[numeric], class_name="Matern"))
     return functools.reduce(jnp.add, terms)
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
 def _matern_columns(x: Array, centers: Array, width: Array, categorical: tuple[int, ...]) -> Array:
     """Return k(x, centers), (n, c), for the Matérn 5/2 kernel."""
-    return matern(mixed_squared_distances(x, centers, width, categorical), 2.5)
+    return matern(mixed_squared_distances(x, centers, width, categorical), nu=2.5)
 
 
 @pytree
@@ -249,6 +261,7 @@ class _MaternColumns(Basis):
     basis: Matern
 
     def features(self, x: Array) -> Array:
+        """Return k(x, centres), (n, c)."""
         return self.basis.kernel(x)
 
 
@@ -259,7 +272,8 @@ class _MaternFourierFeatures(Basis):
     basis: Matern
 
     def features(self, x: Array) -> Array:
-        width = broadcast_to_length(self.basis.width, x.shape[1], "width", "input", x.dtype)
+        """Return the approximate sines and then cosines, (n, 2w)."""
+        width = broadcast_to_length(self.basis.width, x.shape[1], "width", unit="input", dtype=x.dtype)
         frequencies = self.basis.frequencies.astype(x.dtype) / width[:, None]
         is_categorical = np.isin(np.arange(x.shape[1]), self.basis.categorical)
         phases = dot(jnp.where(is_categorical, 0, x), frequencies)

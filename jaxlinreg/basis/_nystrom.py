@@ -98,7 +98,7 @@ class Nystrom(HasWidth):
 
     def __init__(self, centers: ArrayLike, width: ArrayLike, *, nu: float = 2.5) -> None:
         centers = as_inputs(as_parameter(centers, "centers", ndim=(1, 2)), "centers")
-        check_feature_count(as_count(len(centers), "the number of centers", 1), "This Nystrom basis")
+        check_feature_count(as_count(len(centers), "the number of centers", minimum=1), "This Nystrom basis")
         assign(
             self,
             centers=centers,
@@ -108,18 +108,21 @@ class Nystrom(HasWidth):
 
     def kernel(self, x: Array) -> Array:
         """Return k(x, centers), (n, m), for floating inputs (n, d)."""
-        return matern(scaled_squared_distances(x, self.centers, self.width, "Nystrom"), self.nu)
+        return matern(scaled_squared_distances(x, self.centers, self.width, class_name="Nystrom"), self.nu)
 
     def features(self, x: Array) -> Array:
+        """Return k(x, centers) R⁻¹, (n, m). Each call factors the centres' kernel matrix again."""
         # The class is named because a subclass's `prepare` may return a basis that calls this method again.
         return Nystrom.prepare(self, x.dtype).features(x)
 
     def prepare(self, dtype: np.dtype) -> Basis:
+        """Return a basis with the same features, in which R⁻¹ has been computed once."""
         kernel_matrix = self.kernel(self.centers.astype(dtype))
         return _PreparedNystrom(self, whitening_matrix(kernel_matrix, default_nugget(len(kernel_matrix), dtype)))
 
     @property
     def n_inputs(self) -> int:
+        """Return the number of inputs, which the centres fix."""
         return self.centers.shape[1]
 
 
@@ -134,6 +137,7 @@ class _PreparedNystrom(Basis):
     root: Array
 
     def features(self, x: Array) -> Array:
+        """Return k(x, centers) R⁻¹, (n, m)."""
         return times_upper(self.basis.kernel(x), self.root)
 
 

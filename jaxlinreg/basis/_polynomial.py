@@ -67,6 +67,7 @@ class Polynomial(Basis):
         _check_degree(self.degree)
 
     def features(self, x: Array) -> Array:
+        """Return the monomials at each row, in order of total degree."""
         by_order = [jnp.ones_like(x)] + [x**order for order in range(1, self.degree + 1)]
         return _product_terms(by_order, self.degree)
 
@@ -87,6 +88,7 @@ class Legendre(Basis):
         _check_degree(self.degree)
 
     def features(self, x: Array) -> Array:
+        """Return the products of Legendre polynomials at each row, in order of total degree."""
         by_order = [jnp.ones_like(x), x]
         for j in range(1, self.degree):
             # This is Bonnet's recursion: (j + 1) Pⱼ₊₁ = (2j + 1) x Pⱼ − j Pⱼ₋₁.
@@ -108,9 +110,10 @@ class Mixture(Basis):
     degree: int = static()
 
     def __post_init__(self) -> None:
-        _check_degree(as_count(self.degree, "degree", 1))
+        _check_degree(as_count(self.degree, "degree", minimum=1))
 
     def features(self, x: Array) -> Array:
+        """Return the product of each set of up to `degree` distinct inputs, with the smallest sets first."""
         d = x.shape[1]
         sizes = range(1, min(self.degree, d) + 1)
         check_feature_count(

@@ -38,7 +38,7 @@ def _inverse_widths(x: Array, width: Array, n_inputs: int, class_name: str) -> A
     """
     if x.shape[1] != n_inputs:
         raise ValueError(f"This {class_name} takes {n_inputs} inputs; got shape {x.shape}.")
-    width = broadcast_to_length(width, n_inputs, "width", "input", x.dtype)
+    width = broadcast_to_length(width, n_inputs, "width", unit="input", dtype=x.dtype)
     return jnp.where(width > 0, 1 / width, jnp.nan)
 
 
@@ -88,6 +88,8 @@ def scaled_squared_distances(x: Array, centers: Array, width: Array, class_name:
 class HasWidth(Basis):
     """A basis with an attribute `width`, which is a length scale that `tune` trains by default."""
 
+    # Each of these names parameters for `tune`. It optimises those in `positive` in log space, trains those in `tuned`
+    # by default, and starts those in `widths` from the best of several multiples of their values.
     positive: ClassVar[tuple[str, ...]] = ("width",)
     tuned: ClassVar[tuple[str, ...]] = ("width",)
     widths: ClassVar[tuple[str, ...]] = ("width",)
@@ -110,14 +112,16 @@ class RBF(HasWidth):
 
     def __init__(self, centers: ArrayLike, width: ArrayLike) -> None:
         centers = as_inputs(as_parameter(centers, "centers", ndim=(1, 2)), "centers")
-        check_feature_count(as_count(len(centers), "the number of centers", 1), "This RBF basis")
+        check_feature_count(as_count(len(centers), "the number of centers", minimum=1), "This RBF basis")
         assign(self, centers=centers, width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"))
 
     def features(self, x: Array) -> Array:
-        return jnp.exp(-0.5 * scaled_squared_distances(x, self.centers, self.width, "RBF"))
+        """Return each row's Gaussian of its distance from each centre, (n, m)."""
+        return jnp.exp(-0.5 * scaled_squared_distances(x, self.centers, self.width, class_name="RBF"))
 
     @property
     def n_inputs(self) -> int:
+        """Return the number of inputs, which the centres fix."""
         return self.centers.shape[1]
 
 
@@ -140,10 +144,12 @@ class RandomFourier(HasWidth):
     width: Array
 
     def __init__(self, key: Array, n_inputs: int, n_features: int, width: ArrayLike) -> None:
-        check_feature_count(as_count(n_features, "n_features", 1), "This RandomFourier basis")
+        check_feature_count(as_count(n_features, "n_features", minimum=1), "This RandomFourier basis")
         frequency_key, phase_key = jax.random.split(as_key(key))
         # The draws are in float32, so that a key gives the same basis whether or not float64 is on.
-        frequencies = jax.random.normal(frequency_key, (as_count(n_inputs, "n_inputs", 1), n_features), jnp.float32)
+        frequencies = jax.random.normal(
+            frequency_key, (as_count(n_inputs, "n_inputs", minimum=1), n_features), jnp.float32
+        )
         phases = jax.random.uniform(phase_key, (n_features,), jnp.float32, maxval=2 * jnp.pi)
         assign(
             self,
@@ -153,12 +159,14 @@ class RandomFourier(HasWidth):
         )
 
     def features(self, x: Array) -> Array:
-        scaled = x * _inverse_widths(x, self.width, len(self.frequencies), "RandomFourier")
+        """Return each row's scaled cosine for each frequency, (n, m)."""
+        scaled = x * _inverse_widths(x, self.width, len(self.frequencies), class_name="RandomFourier")
         angles = dot(scaled, self.frequencies.astype(x.dtype)) + self.phases.astype(x.dtype)
         return (2 / len(self.phases)) ** 0.5 * jnp.cos(angles)
 
     @property
     def n_inputs(self) -> int:
+        """Return the number of inputs, which the frequencies fix."""
         return len(self.frequencies)
 
 
@@ -175,7 +183,7 @@ def place_centers(key: Array, x: ArrayLike, n: int) -> Array:
         n: the number of centres.
     """
     x = as_inputs(x)
-    check_feature_count(as_count(n, "n", 1), "An RBF basis with these centres")
+    check_feature_count(as_count(n, "n", minimum=1), "An RBF basis with these centres")
     if n > len(x):
         raise ValueError(f"Asked for {n} centres from {len(x)} rows. Ask for fewer.")
     centers, status = _place_centers(as_key(key), x, n)
