@@ -70,8 +70,8 @@ class Acquisition:
         callers_criterion: the criterion that the caller gave, if the picks go by that.
         callers_targets: the encoded rows that the caller wants to learn about, if any.
         sought_class: the position of a class whose rows are sought.
-        has_full_models: whether the models are the full ones. Those that only pick may have a floor under their noise,
-            and a covariance that rests on a sample of the labels.
+        has_full_models: whether the models are the *exact* ones, which are reported from. The *quick* ones, which only
+            pick, may have a floor under their noise, and a covariance that rests on a sample of the labels.
         takes_callers_inputs: whether the models take raw tables, and not encoded rows.
     """
 
@@ -113,7 +113,7 @@ class Acquisition:
         """Say whether picks must be made among all the rows of a pool, and not among a shortlist of them.
 
         That holds for the `LEARNING_CRITERIA`, which `learn_by=` names, and for a caller's criterion that does not
-        score each row alone, as those of the method `BOUNDS` do.
+        score each row alone. The criteria that do score each row alone have the greedy method `BOUNDS`.
         """
         if self.strategy.criterion in LEARNING_CRITERIA:
             return True
@@ -158,6 +158,7 @@ class Acquisition:
     # Requirements
 
     def _warped(self, output: int, label: float) -> float:
+        """Return a label of this output on the scale that its model predicts."""
         return float(self.fitted_outputs[output].warp.forward(np.array([label]))[0])
 
     @property
@@ -176,6 +177,7 @@ class Acquisition:
     @property
     def success_requirements(self) -> list[Requirement]:
         """Return the requirement that a run not fail, or none if there is no model of failures."""
+        # The bound is midway between that model's 0 for a success and its 1 for a failure.
         return [] if self.failure_model is None else [Requirement(self.failure_model.belief, below=0.5)]
 
     @property
@@ -224,7 +226,7 @@ class Acquisition:
             return self._guided_by_earlier_tasks()
         if name == "hunt":  # This seeks rows of one class.
             return UpperBound(CLASS_SEARCH_KAPPA, output=self.sought_class)
-        if name == "targets":
+        if name == "targets":  # The caller gave `targets=`.
             return _i_optimal(self._weighted_callers_targets)
         if name == "coverage":
             return Coverage(self.fitted_outputs[0].x if self.has_labels else None)

@@ -158,7 +158,7 @@ def read_suggest_arguments(
     model_options: ModelOptions,
 ) -> SuggestProblem:
     """Validate and convert the arguments of `suggest`. Scan any pool once, and warn of missing codes."""
-    k = as_count(k, "k", 1)
+    k = as_count(k, "k", minimum=1)
     seed = seed_of(key)
     model = model_options.model
     takes_missing = takes_missing_inputs(model, model_options.missing)
@@ -246,6 +246,7 @@ def _position_of_class(aim: object, labels: Labels) -> int | None:
 
     An aim of True or False that no label has yet gives None instead, if there are fewer than two classes.
     """
+    # A value's `spelling` is the text that identifies it, so that 3 and 3.0 are one class.
     names = [] if labels.classes is None else list(map(spelling, labels.classes.values))
     is_flag = isinstance(aim, bool | np.bool_)
     spellings = [spelling(aim)]
@@ -275,7 +276,7 @@ def _read_space(
 ) -> _ReadInputs:
     """Read a Space, and the past and pending runs in it."""
     domain = SpaceDomain(space, past, pending, k, seed, model_takes_shares=not isinstance(model, Model))
-    named_schema = Schema(list(space.parameters), [None] * len(space.parameters))
+    named_schema = Schema(names=list(space.parameters), levels=[None] * len(space.parameters))
     past_rows = _no_rows(named_schema) if past is None else domain.encode(domain.past)
     pending_rows = _no_rows(named_schema) if pending is None else domain.encode(domain.pending)
     return _ReadInputs(domain, named_schema, past_rows, pending_rows)
@@ -314,6 +315,7 @@ def _read_pool(
 
 
 def _no_rows(schema: Schema) -> np.ndarray:
+    """Return an empty array of encoded rows, (0, d)."""
     return np.zeros((0, len(schema.levels)), np.float32)
 
 
@@ -336,8 +338,7 @@ def _no_labels(y: Table, aim: Aim, require: Limits | None) -> Labels:
     if names:
         shape = (len(names),)
     columns = np.zeros((0, *shape) if shape else (0, 1))
-    # The same empty array serves as the labels and as their known noise.
-    return Labels(columns, columns, shape, names)
+    return Labels(columns, known_noise=columns, shape=shape, names=names)
 
 
 def _read_earlier(earlier: Earlier, inputs: _ReadInputs, labels: Labels, model: str | Model) -> list[EarlierTask]:
@@ -359,8 +360,8 @@ def _read_targets(targets: Table | None, domain: Domain) -> np.ndarray | None:
 def _without_coded_labels(labels: Labels, goal: Goal) -> tuple[Labels, int]:
     """Return the labels with missing codes such as −999 taken out, and how many runs then count as failed.
 
-    In a search, a missing code or a huge penalty in an output that has an aim or a requirement marks a failed run.
-    Elsewhere it is a missing label.
+    In an optimisation, a missing code or a huge penalty in an output that has an aim or a requirement marks a failed
+    run. Elsewhere it is a missing label.
     """
     is_coded = mark_missing_codes(labels)
     is_failure = is_coded & np.isin(np.arange(is_coded.shape[1]), goal.searched_outputs)

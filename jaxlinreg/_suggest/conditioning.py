@@ -32,19 +32,24 @@ def build_exact_acquisition(problem: SuggestProblem, strategy: Strategy, surroga
 def _conditioned_acquisition(
     problem: SuggestProblem, strategy: Strategy, surrogates: Surrogates, settings: ModelSettings, has_full_models: bool
 ) -> Acquisition:
-    """Condition and calibrate every model, all in one dtype, on as many labels as its Cholesky factor holds."""
+    """Condition and calibrate every model, all in one dtype, on as many labels as its Cholesky factor holds.
+
+    `has_full_models` says whether the settings are those of the exact models.
+    """
     tuned_models = [*surrogates.output_models, *surrogates.violation_models.values()]
     if surrogates.failure_model is not None:
         tuned_models.append(surrogates.failure_model)
     fitted = [prior.conditioned_on_sample().calibrated() for prior in unconditioned_outputs(tuned_models, settings)]
 
-    # The fitted models are in the order in which they were listed.
+    # The fitted models are in the order in which they were listed: those of the outputs, those of where `require=` is
+    # violated, and that of where runs fail. `earlier_means` has what related data sets predict of each output, or None.
     fitted_outputs = tuple(fitted.pop(0).with_earlier_means(means) for means in surrogates.earlier_means)
     violation_models = {output: fitted.pop(0) for output in surrogates.violation_models}
     failure_model = fitted.pop(0) if fitted else None
     # For a table of outputs, this joint belief carries their names, and which has the most left to learn.
     template = None
-    if problem.labels.shape:
+    y_is_table = bool(problem.labels.shape)
+    if y_is_table:
         template = join_outputs(fitted_outputs, problem.labels.names, settings.preprocessing.pool_sample)
 
     # "spread" means that the labels say nothing yet, and it sets aside any criterion that the caller gave.

@@ -103,7 +103,8 @@ def _choose_criterion(problem: SuggestProblem) -> str:
     if problem.goal.required and not problem.is_feasible.any():
         return "feasibility"
     first_aim, *further_aims = problem.goal.aims.values()
-    return "improvement" if isinstance(first_aim, str) and not further_aims else "hypervolume"
+    has_one_direction = isinstance(first_aim, str) and not further_aims  # Any other aim is a number to hit.
+    return "improvement" if has_one_direction else "hypervolume"
 
 
 def _follows_earlier_tasks(problem: SuggestProblem) -> bool:
@@ -112,7 +113,7 @@ def _follows_earlier_tasks(problem: SuggestProblem) -> bool:
     learns_with_requirements = bool(goal.required) and problem.learn_by is None and problem.callers_criterion is None
     if not (goal.aims or learns_with_requirements) or problem.is_labelled.sum() >= FEW_LABELS:
         return False
-    return can_guide(ranked_by_goal(goal, problem.earlier_tasks), 0)
+    return can_guide(ranked_by_goal(goal, problem.earlier_tasks), output=0)
 
 
 def _usable_callers_criterion(problem: SuggestProblem) -> Criterion | None:
@@ -154,6 +155,7 @@ def choose_settings(problem: SuggestProblem, strategy: Strategy) -> ModelSetting
     n_future_rows = len(problem.pending) + problem.k
     width_factor = 1.0
     if not problem.has_informative_labels:
+        # This is the spacing of that many runs on a grid in a unit cube, with an axis for each input that is kept.
         spacing = (len(problem.x) + n_future_rows) ** (-1 / len(preprocessing.kept))
         width_factor = min(1, WIDTH_OVER_SPACING * spacing)
     return ModelSettings(
@@ -164,7 +166,11 @@ def choose_settings(problem: SuggestProblem, strategy: Strategy) -> ModelSetting
         prior=prior,
         n_tuning_rows=n_tuning_rows,
         dtype=problem.dtype,
-        capacity=Capacity(PROCESS_ROWS, SUGGEST_LEFT_OUT_ROWS, _min_padded_rows(problem, strategy)),
+        capacity=Capacity(
+            n_factored=PROCESS_ROWS,
+            max_calibration_rows=SUGGEST_LEFT_OUT_ROWS,
+            min_padded_rows=_min_padded_rows(problem, strategy),
+        ),
         # A search's labels crowd near the best, so some tuning rows are reserved for each half of the labels' range.
         n_from_each_half=n_tuning_rows // TUNING_ROWS_PER_RESERVED if problem.goal.aims else 0,
         n_future_rows=n_future_rows,
@@ -245,5 +251,5 @@ def exact_settings(settings: ModelSettings) -> ModelSettings:
 
 def _name_of(criterion: Criterion) -> str:
     """Return what a Strategy calls a criterion that the caller passed."""
-    bare = innermost(criterion)
-    return "a function" if bare.greedy_method == GreedyMethod.FUNCTION else type(bare).__name__
+    unwrapped = innermost(criterion)
+    return "a function" if unwrapped.greedy_method == GreedyMethod.FUNCTION else type(unwrapped).__name__

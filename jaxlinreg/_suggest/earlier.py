@@ -181,16 +181,20 @@ def _normal_scores(labels: np.ndarray) -> np.ndarray:
     return ndtri(ranks / len(labels))
 
 
-# Every round of a search passes the same earlier runs.
+# Every round of a search passes the same earlier runs, so the fits are cached. There is one for each output.
 @functools.lru_cache(maxsize=8)
 def _fit_joint_process(
     runs: bytes, n_tasks: int, input_schema: Schema, takes_missing: bool, seed: int, dtype: np.dtype
 ) -> TaskMeans:
     """Fit one process to all the tasks. `runs` is float64 rows of (inputs, task, score), as hashable bytes."""
-    schema = Schema((), [*input_schema.levels, range(n_tasks)], [*input_schema.codes, range(n_tasks)])
+    schema = Schema(
+        names=(), levels=[*input_schema.levels, range(n_tasks)], codes=[*input_schema.codes, range(n_tasks)]
+    )
     x, y = np.hsplit(np.frombuffer(runs).reshape(-1, len(schema.levels) + 1), [-1])
     settings = ModelSettings(
-        preprocessing=fit_preprocessing(x, None, schema, takes_missing, seed, is_quiet=True),
+        preprocessing=fit_preprocessing(
+            x, pool=None, schema=schema, takes_missing=takes_missing, seed=seed, is_quiet=True
+        ),
         seed=seed,
         model="smooth",
         additive=(),
@@ -202,13 +206,13 @@ def _fit_joint_process(
     )
     # Warnings about few or copied labels would seem to be about the caller's own runs, so they are dropped.
     with collecting(AssumptionWarning):
-        tuned = fit_hyperparameters(settings, x, y, np.zeros(len(y)))
+        tuned = fit_hyperparameters(settings, x, y, known_noise=np.zeros(len(y)))
         (unconditioned,) = unconditioned_outputs([tuned], settings)
     rows = unconditioned.factored_rows
     process = cast(Process, unconditioned.conditioned_on(rows).belief)
     # These are the dual weights (K + noise)⁻¹ y, without their padding.
     dual = np.asarray(process._dual, float)[: len(rows)]
-    return TaskMeans(tuned.model.kernel, as_leaf(padded_rows(x[rows])), as_leaf(padded_rows(dual, 0)), n_tasks)
+    return TaskMeans(tuned.model.kernel, as_leaf(padded_rows(x[rows])), as_leaf(padded_rows(dual, filler=0)), n_tasks)
 
 
 def trust_in_tasks(fitted: FittedOutput, sample: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from .._fit.doubtful import mark_outstanding
 from .._fit.labels import Bounds, Labels, Limits, position_of_output, read_bounds, read_ranges
 from ..criteria._front import AIM_SIGNS, undominated
 
+# An aim is a word or a number to hit, or a dict of those by each output's name or position.
 Aim: TypeAlias = str | float | Mapping[str, str | float] | Mapping[int, str | float]
 
 
@@ -40,6 +41,7 @@ class Goal:
     @classmethod
     def of(cls, aim: Aim, require: Limits | None, labels: Labels, label_range: Limits | Bounds | None = None) -> "Goal":
         """Validate and convert these arguments of `suggest`. The aims stay in the caller's order."""
+        # Here `labels` is not an array, and its `shape` is that of one row of y.
         n_outputs = labels.shape[0] if labels.shape else 1
         if labels.classes is not None and require:
             raise ValueError("require sets limits on quantities, and these labels are classes. Use mask= instead.")

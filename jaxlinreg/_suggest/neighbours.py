@@ -26,7 +26,7 @@ def squared_distances_to_nearest(model: Model, x: Source, references: np.ndarray
 
     The references are padded to at least `n_padded` rows, which saves compilations and does not change the result.
     """
-    return _search_neighbours(model, x, references, 0, n_padded)
+    return _search_neighbours(model, x, references, count=0, n_padded=n_padded)
 
 
 def nearest_rows(model: Model, x: np.ndarray, references: np.ndarray, count: int) -> np.ndarray:
@@ -35,7 +35,7 @@ def nearest_rows(model: Model, x: np.ndarray, references: np.ndarray, count: int
     If there are more than NEAR_ROWS references, only an evenly spaced subset is used, so the result is approximate.
     """
     stride = -(-len(references) // NEAR_ROWS)
-    squares = squared_distances_to_nearest(model, Source(x, "x"), references[::stride], NEAR_ROWS)
+    squares = squared_distances_to_nearest(model, Source(x, "x"), references[::stride], n_padded=NEAR_ROWS)
     return np.argsort(squares, kind="stable")[:count]
 
 
@@ -47,11 +47,14 @@ def _search_neighbours(model: Model, x: Source, references: np.ndarray, count: i
 
     The references are padded to at least `n_padded` rows, so that any number up to that shares one compilation.
     """
+    model_dtype = model.beta.dtype
     repeated = np.resize(references, (max(len(references), n_padded), references.shape[1]))
-    padded = padded_rows(repeated.astype(model.beta.dtype))
-    shared = model.kernel, padded, np.arange(len(padded)) < len(references)
+    padded = padded_rows(repeated.astype(model_dtype))
+    is_real = np.arange(len(padded)) < len(references)
+    shared = model.kernel, padded, is_real
     with precision_for(model):
-        return on_host(run_over_pool(_neighbours_program, shared, x, np.ones(x.shape[0], bool), count=count)[0])
+        found, _ = run_over_pool(_neighbours_program, shared, x, np.ones(x.shape[0], bool), count=count)
+        return on_host(found)
 
 
 def _neighbours_program(
@@ -63,13 +66,17 @@ def _neighbours_program(
     """
     kernel, references, is_real = shared
     prepared = PreparedKernel.of(kernel, references.dtype)
+    # To embed rows is to do in advance the kernel's work on each, such as scaling it.
     embedded = prepared.embed(references)
     reference_variances = jnp.where(is_real, prepared.variances(embedded), jnp.inf)
 
     def at_chunk(chunk: Array) -> Array:
         rows = prepared.embed(chunk.reshape(len(chunk), -1))
         squares = prepared.variances(rows)[:, None] + reference_variances - 2 * prepared.between(rows, embedded)
-        return lax.top_k(-squares.astype(jnp.float32), count)[1] if count else squares.min(1)
+        if count == 0:
+            return squares.min(1)
+        _, positions = lax.top_k(-squares.astype(jnp.float32), count)
+        return positions
 
     return map_rows(at_chunk, x, row_size=len(references)), None
 

@@ -7,6 +7,7 @@ from .._fit.constants import SHORTLIST_ROWS
 #: These are the values of `learn_by=`.
 LEARNING_CRITERIA = ("i-optimal", "variance", "d-optimal", "a-optimal", "coverage")
 
+# For each field of a Strategy, these are its names and the words that they print as. Any other name is the caller's.
 _DESCRIPTIONS = {
     "scale": {
         "as given": "the labels as they are",

@@ -5,7 +5,7 @@ when it is first read, so a caller who wants only the picks pays for no more. Th
 the model predicts it. The *picks* are the k chosen runs, and y has t outputs. *Exact* models are accurate enough to
 report from, while *quick* ones only pick (see conditioning.py). The *requirements* are those of `require=`, and that a
 run not fail. An output's *aim* is to maximise it, minimise it or hit an aimed value, and a *utility* is a label
-converted so that higher is better for that aim. A *warp* is a monotone map of the labels.
+converted so that higher is better for that aim. *Earlier tasks* are related data sets, from `earlier=`.
 """
 
 import dataclasses
@@ -130,6 +130,7 @@ class Suggestion:
                 return getattr(self._report, name)
 
     def __getstate__(self) -> dict[str, object]:
+        """Compute every field for a pickle or a copy, which leaves the Report out. It raises if `belief` does."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
@@ -146,7 +147,8 @@ def report_picks(
 def _names_in(problem: SuggestProblem) -> ColumnNames:
     """Return the names of the inputs and the outputs. Those that have none are called after their positions."""
     schema, labels = problem.named_schema, problem.labels
-    inputs = schema.names or tuple(f"x{column}" for column in range(len(schema.levels)))
+    n_inputs = len(schema.levels)
+    inputs = schema.names or tuple(f"x{column}" for column in range(n_inputs))
     if labels.classes is not None:
         return ColumnNames(inputs, tuple(map(str, labels.classes.values)))
     return ColumnNames(inputs, labels.names or tuple(map(str, range(labels.columns.shape[1]))))
@@ -175,7 +177,8 @@ class Report:
     @functools.cached_property
     def _exact(self) -> Acquisition:
         """Return the exact models. They are conditioned now, unless they made the picks."""
-        if self.picking_acquisition.has_full_models:
+        picked_by_exact_models = self.picking_acquisition.has_full_models
+        if picked_by_exact_models:
             return self.picking_acquisition
         return build_exact_acquisition(self.problem, self.picking_acquisition.strategy, self.surrogates)
 
@@ -191,7 +194,10 @@ class Report:
 
     @functools.cached_property
     def _for_the_caller(self) -> Acquisition:
-        """Return models that take runs as the caller writes them, and whose means rest on every label."""
+        """Return models that take runs as the caller writes them, and whose means rest on every label.
+
+        It raises if there are more labels than a Gaussian process can take, although the picks needed only some.
+        """
 
         def on_every_label(fitted: FittedOutput) -> FittedOutput:
             if not fitted.exceeds_capacity:
@@ -228,6 +234,7 @@ class Report:
         """Return the criterion. If the picks were made among the rows of unsure class, it is restricted to them."""
         targets = self.picked.targets
         criterion = self._for_the_caller.criterion(targets)
+        # The shortlist "unsure" is the rows whose two likeliest classes are closest. They are also the targets.
         if targets is None or self._exact.strategy.shortlist != "unsure":
             return criterion
         return Constrained(criterion, [OneOf(targets.x)])
@@ -252,6 +259,7 @@ class Report:
 
     @functools.cached_property
     def prediction(self) -> np.ndarray:
+        """Return the picks' medians, or their likeliest classes."""
         if self.problem.labels.classes is None or not self._can_predict:
             return self._medians_and_intervals[0]
         return np.asarray(classify(self._near_picks.fitted_outputs[0].belief, self.picked.inputs).label)
@@ -266,6 +274,7 @@ class Report:
 
     @functools.cached_property
     def chance(self) -> np.ndarray:
+        """Return each pick's chance of meeting the requirements."""
         x, n_runs = self.picked.inputs, len(self.problem.x)
         if not self._exact.has_labels:
             if self.problem.goal.required:
@@ -295,8 +304,8 @@ class Report:
         if output is None or len(x) == 0:
             return None
         acquisition = self._near_incumbent
-        # Where several labels equal a required bound, a run's own label is the best evidence that it meets the
-        # requirement. Every possible incumbent's label does, so the requirements with violation models are skipped.
+        # Where several labels equal a required bound, a *violation model* predicts where the requirement is broken.
+        # A past run's own label is better evidence, and every possible incumbent's meets it, so that one is skipped.
         requirements = [
             requirement
             for required_output, requirement in acquisition.output_requirements.items()
@@ -309,6 +318,7 @@ class Report:
 
     @functools.cached_property
     def best(self) -> Best | None:
+        """Return the incumbent and its prediction, or None if there is no incumbent."""
         output, incumbent = self._aimed_output, self._incumbent
         if output is None or incumbent is None:
             return None
@@ -334,9 +344,11 @@ class Report:
         draws = goal.clip_to_range(output, acquisition.fitted_outputs[output].warp.inverse(warped_draws))
 
         past_labels = self.problem.labels.columns[self.surrogates.possible_incumbent_rows, output].astype(float)
+        # The greater the fraction of inputs that are discrete, the less a draw may beat the best past label by.
         discrete_share = share_of_discrete_inputs(self._candidate_sample, self.problem.domain.schema.categories)
         utilities = cap_improvements(goal.utility(output, draws), goal.utility(output, past_labels), discrete_share)
         meets_requirements = np.log(rng.random(utilities.shape)) <= acquisition.log_chance(x)
+        # Each row is a draw, whose column 0 is the incumbent.
         gain = np.where(meets_requirements, utilities - utilities[:, :1], 0).max(1).mean()
         # A sign of 0 means that the aim is a number to hit.
         if goal.sign(output) == 0:
@@ -376,7 +388,7 @@ class Report:
         if not informed:
             return ()
         n_tasks = cast(TaskMeans, informed[0].earlier_means).n_tasks
-        # While the tasks guide the picks, they all count alike.
+        # "guided" means that labels are still few, so the picks follow the tasks' average, in which all count alike.
         if self._exact.strategy.criterion == "guided":
             return (1.0,) * n_tasks
         if not self._exact.has_labels:

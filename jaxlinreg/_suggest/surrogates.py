@@ -88,9 +88,9 @@ def tune_surrogates(problem: SuggestProblem, strategy: Strategy, settings: Model
 
     earlier_means = [part.earlier_means for part in parts]
     if strategy.criterion == "guided":
-        # The picks will follow how well the earlier runs served the whole goal, and not one output's labels.
+        # With so few labels, the picks follow how well the earlier runs served the whole goal, and not one output.
         ranked_tasks = ranked_by_goal(goal, problem.earlier_tasks)
-        earlier_means[goal.first_output] = fit_task_means(ranked_tasks, 0, settings, sign=1)
+        earlier_means[goal.first_output] = fit_task_means(ranked_tasks, output=0, settings=settings, sign=1)
     return Surrogates(
         settings=settings,
         output_models=tuple(part.model for part in parts),
@@ -123,8 +123,8 @@ def _tune_for_output(
     earlier_means = fit_task_means(problem.earlier_tasks, output, settings, goal.sign(output))
     output_settings = dataclasses.replace(settings, earlier_means=earlier_means)
     if not problem.is_labelled.any():
-        prior = fit_hyperparameters(output_settings, x[:0], np.zeros((0, 1)), np.zeros(0))
-        return _OutputSurrogates(prior, None, earlier_means, ())
+        prior = fit_hyperparameters(output_settings, x[:0], labels=np.zeros((0, 1)), known_noise=np.zeros(0))
+        return _OutputSurrogates(prior, violation_model=None, earlier_means=earlier_means, remarks=())
     rows = np.flatnonzero(np.isfinite(labels.columns[:, 0]) & problem.is_labelled)
     if len(rows) == 0:
         raise ValueError(f"Expected at least one label for each output; {labels.name or output!r} has none.")
@@ -207,7 +207,7 @@ def _tune_auxiliary_model(settings: ModelSettings, x: np.ndarray, labels: np.nda
     """Tune a default model, without warnings, on labels that step up by about 1 where something goes wrong."""
     settings = dataclasses.replace(settings, model="smooth", prior=prior)
     with collecting(AssumptionWarning):
-        return fit_hyperparameters(settings, x, labels[:, None], np.zeros(len(x)))
+        return fit_hyperparameters(settings, x, labels[:, None], known_noise=np.zeros(len(x)))
 
 
 def _possible_incumbents(problem: SuggestProblem, is_outstanding: np.ndarray) -> np.ndarray:
@@ -226,6 +226,8 @@ def _mark_reliable_runs(x: np.ndarray, is_failed: np.ndarray) -> np.ndarray:
     """Mark the runs that did not fail, and whose inputs failed in no more than half of their repeats."""
     if not is_failed.any():
         return ~is_failed
-    groups = np.unique(np.nan_to_num(x, nan=np.inf), axis=0, return_inverse=True)[1].ravel()
+    # Runs with equal inputs form a group. NaN is replaced so that missing inputs count as equal.
+    _, groups = np.unique(np.nan_to_num(x, nan=np.inf), axis=0, return_inverse=True)
+    groups = groups.ravel()
     mostly_works = 2 * np.bincount(groups, is_failed) <= np.bincount(groups)
     return ~is_failed & mostly_works[groups]

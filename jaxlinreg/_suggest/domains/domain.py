@@ -25,7 +25,8 @@ class Picked(NamedTuple):
         x: the picks as the caller would write them.
         inputs: the picks in the form that the acquisition's models take, (k, d).
         scores: each one's score, or NaN where no criterion made it.
-        targets: the targets of the first shortlist's picks from a pool, if they had any.
+        targets: the targets that `suggest` chose for the first picks from a pool, or None if it chose none. Later
+            picks of a large batch may have had others.
     """
 
     indices: np.ndarray | None
@@ -53,7 +54,10 @@ class Domain(Protocol):
         """Check the caller's targets, and return the encoded rows of as many as are used."""
 
     def adapted_model(self, model: Model, schema: Schema) -> Model:
-        """Return the caller's model as it takes encoded runs, whose columns the schema names. Raise if it cannot."""
+        """Return the caller's model, changed to take encoded rows. Raise if it does not suit the candidates.
+
+        The argument `schema` has the columns' names, which the model may refer to. `self.schema` has none for a Space.
+        """
 
     def summary(self) -> PoolSummary:
         """Return a sample of the encoded candidates and their extent, which set the model's scales."""
@@ -65,7 +69,7 @@ class Domain(Protocol):
         """Screen the candidates and select from them. Call it once, since it uses up candidates and random numbers."""
 
     def past_run(self, row: int) -> Any:
-        """Return one past run's inputs, as the caller would write them."""
+        """Return the inputs of the past run at position `row` of the caller's x, as the caller would write them."""
 
     def with_callers_inputs(self, acquisition: Acquisition) -> Acquisition:
         """Return the acquisition with models that take runs as the caller writes them."""

@@ -73,6 +73,7 @@ class EligibleRows:
         # A picked row stays free only if repeats are allowed.
         self.is_free[row] = self.allows_repeats
         if self.duplicates is not None and not self.allows_repeats:
+            # A group of `duplicates` is a set of equal rows, and has nothing to do with the quotas' groups.
             self.duplicates.counts[self.duplicates.group_of_row[row]] += 1
         return True
 
@@ -85,7 +86,8 @@ class EligibleRows:
         if self.duplicates is None:
             return np.arange(len(rows))
         order = np.arange(len(rows)) if self.cost is None else np.argsort(self.cost[rows], kind="stable")
-        return np.sort(order[np.unique(self.duplicates.group_of_row[rows[order]], return_index=True)[1]])
+        _, first_of_each_set = np.unique(self.duplicates.group_of_row[rows[order]], return_index=True)
+        return np.sort(order[first_of_each_set])
 
     # Costs, budget and quotas
 
@@ -101,6 +103,7 @@ class EligibleRows:
         """
         if self.cost is None:
             return None
+        # The cap keeps the result finite in float32.
         return np.where(self.is_free, self.cost / self._unit_of_cost, 1)[rows].clip(max=1e30)
 
     def log_per_cost(self, rows: np.ndarray, log_scores: np.ndarray) -> np.ndarray:
@@ -119,6 +122,7 @@ class EligibleRows:
         most = np.minimum(available, per_group or count).sum()
         budget = None
         if np.isfinite(self.budget_left):
+            # The factor allows for rounding, and the cap keeps the budget finite in float32.
             budget = min(self.budget_left / self._unit_of_cost * (1 + 1e-5), 1e35)
         return min(count, int(most)), {"replace": self.allows_repeats, "per_group": per_group, "budget": budget}
 
@@ -154,4 +158,5 @@ class EligibleRows:
 def _highest_open_rows(ranks: Array, is_open: Array, *, axes: Axes, size: int) -> Array:
     """Return the sorted positions of the open rows that rank highest, without copying the ranks to the host."""
     finite = jnp.nan_to_num(ranks, nan=jnp.finfo(ranks.dtype).min)
-    return jnp.sort(lax.top_k(all_gather(jnp.where(is_open, finite, -jnp.inf), axes), size)[1])
+    _, positions = lax.top_k(all_gather(jnp.where(is_open, finite, -jnp.inf), axes), size)
+    return jnp.sort(positions)

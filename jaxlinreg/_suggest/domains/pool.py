@@ -76,6 +76,8 @@ class PoolDomain:
         k: the number of picks.
         takes_missing: whether rows may have missing values.
         missing_code_bounds: each column's low and high bound, (2, d), beyond which a value is a missing code.
+        _summary: a sample of the free rows, with their extent and their number.
+        _past_table: a copy of the caller's x, if there are past runs.
     """
 
     table: Table
@@ -116,7 +118,7 @@ class PoolDomain:
         if n == 0:
             raise ValueError("The pool is empty. Expected at least one candidate row.")
         with collecting(PrecisionWarning):  # The costs that count are kept on the host, in their own precision.
-            per_row = PerRowArguments.of(table, n, mask, cost, None, groups)
+            per_row = PerRowArguments.of(table, n, mask=mask, cost=cost, groups=groups)
         checked_limits(n, k, per_row, allows_repeats, budget, per_group)
         is_free = np.ones(n, bool) if per_row.mask is None else np.array(on_host(per_row.mask))
         costs = None if cost is None else _read_costs(cost, table, is_free)
@@ -132,26 +134,30 @@ class PoolDomain:
 
         group = quota = None
         if per_row.group is not None:
-            group = np.unique(per_row.group, return_inverse=True)[1]
+            _, group = np.unique(per_row.group, return_inverse=True)
             quota = np.full(group.max() + 1, min(int(per_group or k), k))
         host_budget = np.inf if budget is None else budget_with_tolerance(host_array(budget, "budget"), costs)
         eligible = EligibleRows(source, is_free, costs, host_budget, group, quota, allows_repeats, duplicates, seed)
-        # The caller may change the table before `best` is read, unless it is a JAX array.
+        # The caller may change the table before `Suggestion.best` is read, unless it is a JAX array.
         if past_table is not None and not isinstance(past_table, jax.Array):
             past_table = copy.deepcopy(rows_of(past_table, np.arange(len(runs[0]))))
         return cls(table, schema, eligible, k, takes_missing, scan.missing_code_bounds, scan.summary, past_table)
 
     @property
     def n_candidates(self) -> int:
+        """Return how many rows were free before the first pick."""
         return self._summary.count
 
     def read(self, table: Table, name: str) -> np.ndarray:
+        """Check a table of inputs, and return its encoded rows. Errors call the table `name`."""
         return read_rows(self.schema, table, name, self.takes_missing)
 
     def read_targets(self, table: Table) -> np.ndarray:
+        """Check the caller's targets, and return a sample of their encoded rows."""
         return sample_of_targets(self.read(table, "targets"), self.eligible.seed)
 
     def adapted_model(self, model: Model, schema: Schema) -> Model:
+        """Look up the model's column names in the schema, and raise if it cannot take some free row."""
         model = for_table(model, schema)
         if model._mean_function is None and not has_known_values(model._component):
             return model
@@ -166,6 +172,7 @@ class PoolDomain:
         return model
 
     def summary(self) -> PoolSummary:
+        """Return the sample and the extent that the scan of the pool found."""
         return self._summary
 
     def contains_past_runs(self, x: np.ndarray) -> np.ndarray:
@@ -180,11 +187,12 @@ class PoolDomain:
             return np.ones(len(x), bool)
         # The extent is only of the rows that the mask allows, so a sample of all the rows is checked too. A column that
         # is constant only under the mask does not count.
-        rows = rows_at(self.eligible.source, np.sort(stable_sample(np.ones(n, bool), SAMPLE_ROWS, 0)))
+        rows = rows_at(self.eligible.source, np.sort(stable_sample(np.ones(n, bool), SAMPLE_ROWS, seed=0)))
         is_fixed &= (rows == rows[0]).all(0)
         return np.isclose(x[:, is_fixed], rows[0, is_fixed], rtol=1e-6, atol=0).all(1)
 
     def past_run(self, row: int) -> Any:
+        """Return the row at this position of the caller's x, in the form that such a table gives a row."""
         run = rows_of(self._past_table, np.array([row]))
         if isinstance(run, Mapping):
             return {name: next(iter(column)) for name, column in run.items()}
@@ -196,11 +204,13 @@ class PoolDomain:
         return run[0]
 
     def with_callers_inputs(self, acquisition: Acquisition) -> Acquisition:
+        """Return the acquisition with models that take tables, and encode them by the pool's schema."""
         is_callers_model = acquisition.strategy.model == "your own"
         acquisition = acquisition.map_models(lambda fitted: fitted.taking_tables(self.schema, is_callers_model))
         return dataclasses.replace(acquisition, takes_callers_inputs=True)
 
     def pick(self, acquisition: Acquisition, pending: np.ndarray) -> Picked:
+        """Make the picks and read their rows. Warn of any that lie far outside the rest of the pool."""
         positions, scores, targets = self.pick_positions(acquisition, pending)
         inputs = rows_at(self.eligible.source, positions)
         numeric = [column for column, levels in enumerate(self.schema.levels) if levels is None]
@@ -306,7 +316,7 @@ def _read_costs(cost: ArrayLike, table: Table, is_free: np.ndarray) -> np.ndarra
     costs = np.broadcast_to(host_array(aligned_by_index(cost, "cost", table, "pool"), "cost"), len(is_free))
     is_bad = is_free & ~(np.isfinite(costs) & (costs > 0))
     if is_bad.any():
-        Status.clean(default_float()).flag(True, Fault.COST_ROW, is_bad.argmax()).report()
+        Status.clean(default_float()).flag(failed=True, fault=Fault.COST_ROW, detail=is_bad.argmax()).report()
     return costs
 
 
@@ -319,6 +329,7 @@ def _refuse_rounded_column(runs: np.ndarray, candidates: np.ndarray, schema: Sch
         is_rounded &= (rounded.dtype == np.float32) | (rounded != rounded[:1]).any(0)
         columns = np.flatnonzero(is_rounded)
         count = min(len(rounded), len(precise))
+        # A column is *erased* if float32 keeps too few digits of its variation. `variation` says so in words.
         if erased := erased_column(np.concatenate([rounded[:count, columns], precise[:count, columns]])):
             position, variation = erased
             raise ValueError(

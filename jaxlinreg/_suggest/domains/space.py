@@ -73,7 +73,7 @@ class SpaceDomain:
         # A categorical parameter has two more codes: for a level that the Space does not list, and for a run that lacks
         # the parameter. Both are negative, and ABSENT is the lower.
         codes = [range(ABSENT, kind.count) if isinstance(kind, Levels) else None for kind in self.rules.parameters]
-        self.schema = Schema((), codes)
+        self.schema = Schema(names=(), levels=codes)
         if k > self.n_candidates:
             raise ValueError(f"Asked for {k:,} distinct runs, but the space has only {self.n_candidates:,}.")
         no_runs = np.zeros((0, len(codes)))
@@ -86,6 +86,7 @@ class SpaceDomain:
 
     @property
     def n_candidates(self) -> float:
+        """Return how many runs the Space has, or infinity if they are too many to list."""
         return math.inf if self.rules.every_run is None else len(self.rules.every_run)
 
     @property
@@ -100,9 +101,11 @@ class SpaceDomain:
         return runs
 
     def read(self, table: Table, name: str) -> np.ndarray:
+        """Check a table of runs, and return them encoded. Errors call the table `name`."""
         return self.encode(self._read_runs(table, name))
 
     def read_targets(self, table: Table) -> np.ndarray:
+        """Keep a sample of the caller's targets (the inputs to learn about), and return it encoded."""
         self.targets = sample_of_targets(self._read_runs(table, "targets"), self.seed)
         return self.encode(self.targets)
 
@@ -117,8 +120,9 @@ class SpaceDomain:
         return functools.partial(as_values, self.rules) if acquisition.takes_callers_inputs else self.encode
 
     def adapted_model(self, model: Model, schema: Schema) -> Model:
+        """Return the caller's model, changed to take encoded runs. The argument `schema` names their columns."""
         # The model is given encoded runs, and is wrapped later to read tables. So it needs only the columns' names.
-        model = for_table(model, Schema(schema.names, [None] * len(schema.names)))
+        model = for_table(model, Schema(schema.names, levels=[None] * len(schema.names)))
         if model._mean_function is None:
             return model
         # The kernel sees the logarithm of a log range, but a mean such as a physical law is written for the values.
@@ -144,6 +148,7 @@ class SpaceDomain:
         return self.rules.contains(self.past)
 
     def past_run(self, row: int) -> dict[str, Any]:
+        """Return the past run at this position, as a dict of its parameters' values."""
         return self.rules.as_dicts(self.past[row, None])[0]
 
     def with_callers_inputs(self, acquisition: Acquisition) -> Acquisition:
@@ -157,13 +162,13 @@ class SpaceDomain:
 
         def taking_values(fitted: FittedOutput) -> FittedOutput:
             fitted = dataclasses.replace(fitted, x=values_of(fitted.x))
-            if erased_column(past_values):
+            if erased_column(past_values):  # Float32 would lose the variation in some column.
                 fitted = fitted.with_float64_model()
             model_takes_logs = not self.model_takes_shares
             fitted = fitted.with_input_transform(
                 lambda basis: reading_runs(basis, self.rules, self.model_takes_shares, model_takes_logs)
             )
-            if fitted.model._result_dtype:
+            if fitted.model._result_dtype:  # This is set only if the model computes in float64.
                 with precision_for(fitted.model):
                     fitted = fitted.with_model(with_float64_columns_noted(fitted.model, past_values))
             with collecting(ColumnWarning):  # Unlisted levels were warned of, by their names, when they were read.
@@ -185,8 +190,8 @@ class SpaceDomain:
         elif acquisition.strategy.shortlist == "evolved":
             runs, scores = self._evolve_and_select(acquisition)
         elif acquisition.strategy.criterion == "spread" and self.rules.is_box:
-            # A box has no rule that ties its numbers together. Sobol's points fill it evenly as they are, so only
-            # repeats need to be put last.
+            # The labels say nothing yet, and a box has no rule that ties its numbers together. Sobol's points fill it
+            # evenly as they are, so only repeats need to be put last.
             runs = self._sobol_runs(self.k + len(self._past_and_pending))
             runs = runs[np.argsort(self.rules.mark_repeats(runs, self._past_and_pending), kind="stable")][: self.k]
             scores = np.full(len(runs), np.nan)
@@ -195,7 +200,9 @@ class SpaceDomain:
             runs, scores = self._select_from(shortlist, acquisition, self.k, self.pending)
         if len(runs) < self.k:
             raise ValueError(f"Asked for {self.k:,} distinct runs, but only {len(runs):,} were found in the space.")
-        return Picked(None, self.rules.as_dicts(runs), self._encoder_for(acquisition)(runs), scores)
+        return Picked(
+            indices=None, x=self.rules.as_dicts(runs), inputs=self._encoder_for(acquisition)(runs), scores=scores
+        )
 
     def _sobol_runs(self, count: int) -> np.ndarray:
         """Return up to `count` allowed runs from a Sobol sequence, skipping a point for each past or pending run."""

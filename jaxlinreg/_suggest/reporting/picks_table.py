@@ -16,10 +16,12 @@ from ...tables._cells import Column, columns_of, exact_cells_of, has_names, spel
 if TYPE_CHECKING:
     import pandas as pd
 
+# A printed table shows at most this many rows and inputs, and a gap in place of the others.
 _MOST_ROWS = 16
 _MOST_INPUTS = 8
 # These are the three columns of each of four outputs.
 _MOST_PREDICTIONS = 12
+# Numbers are printed to this many significant digits, unless inputs need more to tell them apart.
 _DIGITS = 6
 # This many digits tell any two float64 numbers apart.
 _ALL_DIGITS = 17
@@ -79,7 +81,7 @@ class PicksTable(NamedTuple):
             *_display_columns(predictions, _MOST_PREDICTIONS, rows),
         ]
         if (self.chance < 1).any():
-            columns += _display_columns(_renamed_to_avoid({"chance": self.chance.round(3)}, inputs), 1, rows)
+            columns += _display_columns(_renamed_to_avoid({"chance": self.chance.round(3)}, inputs), most=1, rows=rows)
 
         caption = f"Suggestion of {len(self.scores):,} run{'' if len(self.scores) == 1 else 's'}"
         if None in rows or len(inputs) > _MOST_INPUTS or len(predictions) > _MOST_PREDICTIONS:
@@ -127,7 +129,7 @@ def _cell_for_each_pick(column: Column) -> np.ndarray:
         return np.fromiter(column.to_pylist(), object)
     if getattr(getattr(column, "dtype", None), "time_zone", None):
         return np.fromiter(column.to_list(), object)
-    cells = exact_cells_of(column)
+    cells = exact_cells_of(column)  # It keeps integers that are too large for a float.
     return np.fromiter(cells, object) if cells.ndim > 1 else cells
 
 
@@ -183,5 +185,5 @@ def _cell_text(cell: object, digits: int) -> str:
         return f"{float(cell):z.{digits}g}"
     if isinstance(cell, np.ndarray) or (isinstance(cell, list) and len(cell) > _MOST_INPUTS):
         return f"[{np.size(cell)} values]"
-    # A time's spelling is in UTC, and does not say so.
+    # `spelling` gives the text that identifies a level. For a time that is in UTC, and does not say so.
     return str(cell) if getattr(cell, "tzinfo", None) else spelling(cell)

@@ -78,6 +78,7 @@ class EvolutionStrategy:
         parents = best_starts[self.rng.integers(len(best_starts), size=size)]
         nearby = self._mutate(parents, step_sizes=10 ** self.rng.uniform(*START_LOG_STEPS, size))
         runs = distinct_runs(np.concatenate([anywhere, nearby]))
+        # A criterion may set its value to beat from the candidates, so it is shown some of both kinds.
         with precision_for(self.belief, self.criterion):
             self.ranker = self.ranker.adapted_to(self._batch(np.concatenate([anywhere[: POPULATION // 2], nearby])))
         ranks = self._ranks(runs)
@@ -94,7 +95,8 @@ class EvolutionStrategy:
     def scores(self, runs: np.ndarray) -> np.ndarray:
         """Return the criterion's scores of a few runs, of which there may be up to POPULATION."""
         with precision_for(self.belief, self.criterion):
-            return self.ranker.ranks_and_scores(self._batch(runs))[1][: len(runs)]
+            _, scores = self.ranker.ranks_and_scores(self._batch(runs))
+        return scores[: len(runs)]
 
     def _batch(self, runs: np.ndarray) -> np.ndarray:
         """Return the encoded runs, repeated or cut to the one size that the ranker's program is compiled for."""
@@ -104,7 +106,7 @@ class EvolutionStrategy:
         """Return the criterion's rank of each run, where higher is better, or −∞ for one too near a pending run."""
         batches = (self._batch(runs[start : start + POPULATION]) for start in range(0, len(runs), POPULATION))
         with precision_for(self.belief, self.criterion):
-            ranks = [self.ranker.ranks_and_scores(batch)[0] for batch in batches]
+            ranks = [batch_ranks for batch_ranks, _ in map(self.ranker.ranks_and_scores, batches)]
         is_separated = _distances_to_nearest(as_shares(self.rules, runs), self.pending_shares) >= LEAST_SEPARATION
         return np.where(is_separated, np.concatenate([np.zeros(0), *ranks])[: len(runs)], -np.inf)
 
@@ -123,7 +125,8 @@ class EvolutionStrategy:
         can_jump = np.array([kind.count < np.inf for kind in self.rules.parameters])
         can_jump[self.rules.sparsity.columns] = True
         jumps = can_jump & (self.rng.random((n, d)) < JUMPS_PER_CHILD / max(int(can_jump.sum()), 1))
-        return self.rules.repair(self.rules.at(np.where(jumps, self.rng.random((n, d)), shares)))
+        children = self.rules.at(np.where(jumps, self.rng.random((n, d)), shares))
+        return self.rules.repair(children)
 
 
 def separated_runs(rules: Rules, runs: np.ndarray, past: np.ndarray, pending: np.ndarray, count: int) -> np.ndarray:

@@ -128,7 +128,8 @@ class Ranker:
         caller must leave them out. `cost`, (n,), is each row's cost.
         """
         per_row = [] if cost is None else [cost]
-        return run_over_pool(_ranks_program, self, source, mask, *per_row)[0]
+        ranks, _ = run_over_pool(_ranks_program, self, source, mask, *per_row)
+        return ranks
 
     def ranks_and_scores(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the ranks and the scores of a few encoded rows, on the host."""
@@ -171,20 +172,23 @@ def _adapted_scorer_program(ranker: Ranker, x: Array, moments: Array | None, *, 
         marginals = ranker.marginals(x)
     else:
         details = details_at(replace(ranker.job, criterion=scorer.criterion), x, moments.dtype)
-        marginals = Marginals(moments[0], moments[1], details)
+        means, variances = moments
+        marginals = Marginals(means, variances, details)
     rows = RowAttributes.plain(len(x))
     # The open rows are those that could still be picked.
     is_open = jnp.ones(len(x), bool)
+    # `among` updates the criterion from all the open rows. They are on one device, so there are no `axes`.
     if n_gone:
         # With one variance for all the rows, the criterion ranks them by their means.
-        first_scorer = scorer.among(marginals, rows, is_open, ())
+        first_scorer = scorer.among(marginals, rows, is_open, axes=())
         by_mean = replace(marginals, variance=jnp.full_like(marginals.variance, marginals.variance.mean()))
         ranks = rank_of(first_scorer.criterion, first_scorer.candidates(by_mean, rows))
         is_open = ranks <= jnp.sort(ranks)[-n_gone - 1]
-    return scorer.among(marginals, rows, is_open, ())
+    return scorer.among(marginals, rows, is_open, axes=())
 
 
 def _ranks_and_scores_program(ranker: Ranker, x: Array) -> tuple[Array, Array]:
+    """Do the work of `Ranker.ranks_and_scores`."""
     scorer = ranker.scorer
     candidates = scorer.candidates(ranker.marginals(x), RowAttributes.plain(len(x)))
     return rank_of(scorer.criterion, candidates), score_of(scorer.criterion, candidates)

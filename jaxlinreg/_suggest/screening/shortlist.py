@@ -42,9 +42,9 @@ class ScreenedRows(NamedTuple):
 def screen_pool(acquisition: Acquisition, eligible: EligibleRows, count: int, pending: np.ndarray) -> ScreenedRows:
     """Return a shortlist to make `count` picks among, given some encoded pending rows."""
     open_rows = np.flatnonzero(eligible.is_open)
-    if acquisition.strategy.shortlist == "near":
+    if acquisition.strategy.shortlist == "near":  # The caller gave `targets=`.
         rows = targets = _rows_near_targets(acquisition, eligible)
-    elif acquisition.strategy.criterion == "margin":
+    elif acquisition.strategy.criterion == "margin":  # The picks are to learn classes.
         rows = targets = _rows_of_unsure_class(acquisition, eligible, count)
     elif len(open_rows) <= SHORTLIST_ROWS:
         rows = targets = open_rows
@@ -89,7 +89,8 @@ def _rows_near_targets(acquisition: Acquisition, eligible: EligibleRows) -> np.n
         return _random_half_shortlist(eligible, rows)
     targets = cast(np.ndarray, acquisition.callers_targets)[:NEAR_TARGETS]
     squares = squared_distances_to_nearest(fitted.model, eligible.source, targets)[rows]
-    nearest = eligible.best_of(rows, eligible.log_per_cost(rows, -np.log(squares.clip(1e-30))), SHORTLIST_ROWS // 2)
+    log_nearness = -np.log(squares.clip(1e-30))  # The floor keeps it finite at a target.
+    nearest = eligible.best_of(rows, eligible.log_per_cost(rows, log_nearness), SHORTLIST_ROWS // 2)
     return np.union1d(nearest, _random_half_shortlist(eligible, rows))
 
 
@@ -97,11 +98,12 @@ def _rows_of_unsure_class(acquisition: Acquisition, eligible: EligibleRows, coun
     """Return a few rows for each of `count` picks: those of a large sample whose two likeliest classes are closest."""
     (fitted,) = acquisition.fitted_outputs
     rows = np.sort(eligible.sample(CLASSIFIED_ROWS))
-    source = sub_pool(eligible.source, rows)[0]
+    source, _ = sub_pool(eligible.source, rows)  # It is padded at the end.
     means = np.asarray(predict_mean(fitted.belief, source.rows))[: len(rows)]
     margins = cast(Classes, fitted.model._classes).margins(means)
     size = min(UNSURE_PER_PICK * count, SHORTLIST_ROWS)
-    return eligible.best_of(rows, eligible.log_per_cost(rows, -np.log(margins + 1e-6)), size)
+    log_doubt = -np.log(margins + 1e-6)  # The constant keeps it finite at a tie.
+    return eligible.best_of(rows, eligible.log_per_cost(rows, log_doubt), size)
 
 
 def _most_promising_rows(acquisition: Acquisition, eligible: EligibleRows, pending: np.ndarray) -> np.ndarray:
@@ -125,7 +127,8 @@ def _most_promising_rows(acquisition: Acquisition, eligible: EligibleRows, pendi
         if len(rows) > n_screened:
             rough_ranks = ranker.ranks(eligible.source, is_open, eligible.relative_cost())
             rows = eligible.best_of_all(rough_ranks, n_screened)
-        ranks = ranker.with_exact_means().ranks(*sub_pool(eligible.source, rows), eligible.relative_cost(rows))
+        screened, is_not_padding = sub_pool(eligible.source, rows)
+        ranks = ranker.with_exact_means().ranks(screened, is_not_padding, eligible.relative_cost(rows))
     ranks = on_host(ranks)[: len(rows)]
     at_random = sample[:RANDOM_SHORTLIST_ROWS]
     return np.union1d(at_random, eligible.best_of(rows, ranks, SHORTLIST_ROWS - len(at_random)))

@@ -96,8 +96,10 @@ class Sketch:
         if process._added_mean is None:
             labelled, dual = np.asarray(process._observed.x), np.asarray(process._dual)
         else:
-            # The process's covariance rests on only some of the labels, and `_added_mean` holds its whole mean.
+            # The process's covariance rests on only some of the labels. `suggest` then moves every label's term into
+            # the added mean, and the process's own dual weights are zero.
             labelled, dual = map(np.asarray, process._added_mean)
+        # There are always 2 · SKETCH_ROWS rows to fit at, so one program serves. Up to half of them are labelled.
         from_labelled = labelled[stable_sample(dual != 0, SKETCH_ROWS, seed)]
         from_pool = np.resize(sample, (2 * SKETCH_ROWS - len(from_labelled), sample.shape[1]))
         rows = np.concatenate([from_labelled, from_pool], dtype=dual.dtype)
@@ -111,6 +113,7 @@ class Sketch:
         responses = np.column_stack([unexplained_means, np.sqrt(variances_on_host(process, rows))])
         solution = _ridge_solution(np.asarray(design, float), responses).astype(dual.dtype)
         exact_weights = np.asarray(sketch.exact_mean.of_features)
+        # Only the first SKETCH_FEATURES features are in the least squares, which bounds its cost.
         n_refitted = min(len(exact_weights), SKETCH_FEATURES)
         of_features = np.zeros((len(exact_weights), 2), dual.dtype)
         of_features[:n_refitted] = solution[:n_refitted]
@@ -127,10 +130,12 @@ class Sketch:
     @property
     def row_size(self) -> int:
         """Return about how many numbers a row needs at once, which sets how many rows a chunk has."""
+        # The factors are empirical.
         return max(2 * SKETCH_CENTERS, len(self.mean.of_features) // 4)
 
     @property
     def status(self) -> Status:
+        """Return a status with no fault, since a sketch checks nothing."""
         return Status.clean(self.prior_mean.dtype)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
@@ -157,6 +162,7 @@ class Sketch:
         return self.prior_mean + mean, jnp.square(jnp.maximum(deviation, 1e-3 * jnp.sqrt(self.noise)))
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
+        """Return the Prediction that has these moments and the process's noise."""
         return prediction_of(mean, variance, self.noise)
 
 
@@ -170,7 +176,7 @@ def _unfitted_sketch_program(model: Model, x: Array, labelled: Array, dual: Arra
     terms, rest = split_off_features(model.kernel)
     feature_terms = tuple((prepare_basis(basis, dtype), jnp.asarray(variance, dtype)) for basis, variance in terms)
     kernel = None if rest is None else PreparedKernel.of(rest, dtype)
-    # Round up to a multiple of TILE.
+    # The exact mean is summed over whole tiles of TILE rows. The rows that fill the last one get dual weights of zero.
     n_padded = len(dual) + -len(dual) % TILE
     labelled, dual = resized(labelled, n_padded), resized(dual, n_padded, is_zero=True)
     features = _explicit_features(feature_terms, x, dtype)
@@ -179,7 +185,7 @@ def _unfitted_sketch_program(model: Model, x: Array, labelled: Array, dual: Arra
     centers = embedded_labelled = None
     if kernel is not None:
         rows, embedded_labelled = kernel.embed(x), kernel.embed(labelled)
-        centers = resized(rows, SKETCH_CENTERS)
+        centers = resized(rows, SKETCH_CENTERS)  # These are the first rows.
         design = jnp.concatenate([design, kernel.between(rows, centers)], axis=1)
     exact = SketchCoefficients(weights, jnp.zeros(0 if kernel is None else SKETCH_CENTERS, dtype), count_used(dual))
     prior = KernelPredictor.of_prior(model, dtype)
@@ -208,8 +214,9 @@ def _explicit_features(terms: tuple[tuple[Basis, Array], ...], x: Array, dtype: 
 def _ridge_solution(design: np.ndarray, responses: np.ndarray) -> np.ndarray:
     """Solve least squares, with a ridge that keeps the coefficients small enough for their rounding not to count."""
     sizes = np.abs(design).max(0)
+    # Each column's ridge follows its size. The floor keeps the matrix positive definite if a column is all zeros.
     ridge = np.finfo(np.float32).eps * np.square(sizes.clip(1e-3 * sizes.max() + 1e-150))
     # NumPy's products would wake a second pool of BLAS threads, which then spin against SciPy's.
-    gram = scipy.linalg.blas.dgemm(1, design, design, trans_a=True)
-    right_side = scipy.linalg.blas.dgemm(1, design, responses, trans_a=True)
+    gram = scipy.linalg.blas.dgemm(alpha=1, a=design, b=design, trans_a=True)
+    right_side = scipy.linalg.blas.dgemm(alpha=1, a=design, b=responses, trans_a=True)
     return scipy.linalg.cho_solve(scipy.linalg.cho_factor(gram + np.diag(ridge)), right_side)
