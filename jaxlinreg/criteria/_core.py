@@ -100,7 +100,9 @@ class Criterion(Extensible):
         def needs_one_output(self) -> bool: ...
 
     else:
+        #: Whether a pick can raise another row's score. True is always safe, but slower.
         scores_can_rise = True
+        #: The position or name of the one output that the criterion sees, or None if it names none.
         output = None
         #: Whether a belief about several outputs is an error unless `output` names one.
         needs_one_output = False
@@ -186,23 +188,29 @@ class Wrapper(Criterion):
 
     @property
     def scores_can_rise(self) -> bool:
+        """Say whether a pick can raise the inner criterion's scores."""
         return self.criterion.scores_can_rise
 
     @property
     def output(self) -> int | str | None:
+        """Return the output that the inner criterion sees."""
         return self.criterion.output
 
     @property
     def needs_one_output(self) -> bool:
+        """Say whether the inner criterion needs a single output."""
         return self.criterion.needs_one_output
 
     def with_inputs_read(self, read: Reader) -> Self:
+        """Return a copy whose inner criterion has its stored inputs converted to arrays."""
         return self.replace(criterion=self.criterion.with_inputs_read(read))
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
+        """Return a copy whose inner criterion is updated for this round of a backtest."""
         return self.replace(criterion=self.criterion.for_replay(number, x, best))
 
     def review_picks(self, scores: Array, has_costs: bool) -> None:
+        """Let the inner criterion warn about a finished selection."""
         self.criterion.review_picks(scores, has_costs)
 
 
@@ -254,7 +262,7 @@ def as_stored_inputs(inputs: Table | None, name: str) -> Any:
     if inputs is None:
         return None
     if is_table(inputs):
-        return StaticValue(inputs)
+        return StaticValue(inputs)  # hidden from JAX in the pytree's structure, until `from_traceable` unwraps it
     rows: Array | np.ndarray
     if isinstance(inputs, jax.Array) or is_traced(inputs):
         rows = as_array(inputs, name)
@@ -302,13 +310,13 @@ def prepared_for(criterion: Criterion, belief: Belief, x: Array) -> Criterion:
 def among(criterion: Criterion, rows: Candidates, is_open: Array) -> Criterion:
     """Call the criterion's `among`, and return the criterion for the next pick."""
     updated = call_user_code(type(criterion).among, criterion, rows, is_open)
-    return _apply_update(criterion, updated, jnp.bool(True), "among")
+    return _apply_update(criterion, updated, applies=jnp.bool(True), hook="among")
 
 
 def after_pick(criterion: Criterion, row: Candidates, is_picked: Array) -> Criterion:
     """Call the criterion's `after_pick` on a row whose arrays have length 1, and keep the result if `is_picked`."""
     updated = call_user_code(type(criterion).after_pick, criterion, jax.tree.map(lambda leaf: leaf[0], row))
-    return _apply_update(criterion, updated, is_picked, "after_pick")
+    return _apply_update(criterion, updated, applies=is_picked, hook="after_pick")
 
 
 def _as_one_per_row(values: Array, rows: Candidates) -> Array:

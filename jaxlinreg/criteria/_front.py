@@ -28,8 +28,13 @@ from .._runtime.types import as_leaf
 AIM_SIGNS = {"maximize": 1, "minimize": -1}
 # The logistic function of 1.7z is within 0.01 of the standard normal distribution function of z.
 _LOGISTIC_SLOPE = 1.7
-# The reference point lies this share of the front's extent beyond its worst values.
+# The reference point lies this share of the front's extent beyond its worst values. The share is empirical.
 _MARGIN = 0.25
+# Below this z, log(softplus(z)) is within 4e-6 of z.
+_SOFTPLUS_TAIL = -12
+# These floors, in units of the extent, keep two divisors above zero.
+_MIN_SOFTNESS = 1e-6
+_MIN_HEADROOM = 1e-4
 
 
 def _directions(count: int, n_aims: int) -> np.ndarray:
@@ -59,7 +64,7 @@ def undominated(utilities: np.ndarray) -> np.ndarray:
 
 def _log_softplus(z: Array) -> Array:
     """Return log(log(1 + eᶻ)). Far below zero that is z, and the plain formula would underflow."""
-    return jnp.where(z < -12, z, jnp.log(jax.nn.softplus(jnp.maximum(z, -12))))
+    return jnp.where(z < _SOFTPLUS_TAIL, z, jnp.log(jax.nn.softplus(jnp.maximum(z, _SOFTPLUS_TAIL))))
 
 
 @pytree
@@ -117,6 +122,7 @@ class Front:
             extent = np.maximum(extent, (front.max(0) - reference) / (1 + _MARGIN))
         directions = _directions(n_directions, len(aims))
         radii = ((front[:, None] - reference) / extent / directions).min(2).max(0)
+        # `as_leaf` keeps each array in NumPy, so that nothing is compiled here.
         return cls(
             aimed_values=as_leaf(aimed_values, float),
             reference=as_leaf(reference, float),
@@ -166,13 +172,13 @@ class Front:
     def _log_gain_of_output(self, output: int, mean: Array, deviation: Array) -> Array:
         """Return the logarithm of one output's expected gain in radius, (n, n_directions).
 
-        A utility with mean u and deviation s exceeds a level c by about (s/k) softplus(k (u − c) / s) on average, where
-        k is the logistic slope. Along a direction λ the level is r(λ) λⱼ, and dividing by λⱼ gives the gain in radius.
+        On average, a utility with mean u and deviation s exceeds a threshold c by about (s/k) softplus(k (u − c) / s).
+        Here k is the logistic slope. Along a direction λ, c is r(λ) λⱼ, and dividing by λⱼ gives the gain in radius.
         """
-        scaled_deviation = jnp.hypot(deviation / self.extent[output], self.softness + 1e-6)[:, None]
+        scaled_deviation = jnp.hypot(deviation / self.extent[output], self.softness + _MIN_SOFTNESS)[:, None]
         direction = self.directions[:, output]
-        level = self.radii * direction
-        improvement = self._scaled_utility(output, mean)[:, None] - level
+        threshold = self.radii * direction
+        improvement = self._scaled_utility(output, mean)[:, None] - threshold
         log_gain = (
             jnp.log(scaled_deviation / _LOGISTIC_SLOPE)
             - jnp.log(direction)
@@ -181,6 +187,6 @@ class Front:
         if not self.signs[output]:
             # A label cannot do better than hit its aimed value, and may miss on either side. So the gain is divided by
             # (1 + deviation / headroom)², where the headroom is the distance from the front to that value.
-            headroom = jnp.maximum(-self.reference[output] / self.extent[output] - level, 1e-4)
+            headroom = jnp.maximum(-self.reference[output] / self.extent[output] - threshold, _MIN_HEADROOM)
             log_gain -= 2 * jnp.log1p(scaled_deviation / headroom)
         return log_gain

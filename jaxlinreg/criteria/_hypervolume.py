@@ -74,6 +74,7 @@ class Hypervolume(Criterion):
     _beliefs: tuple[ConsultedBelief | None, ...]
     _front: Front
     requiring: tuple[Constraint, ...]
+    # The first aim's output, whose mean and variance selection puts in `Candidates`.
     output: int | str | None = static()
     within_reach: bool = static()
 
@@ -93,9 +94,10 @@ class Hypervolume(Criterion):
         values = host_array(reached, "reached").astype(float).reshape(shape_of(reached)[0], -1)
         if values.shape[1] != len(aims) or len(values) == 0 or not np.isfinite(values).all():
             raise ValueError(f"Expected finite values of shape (runs, {len(aims)}) in reached; got {values.shape}.")
-        beliefs = [ConsultedBelief.of(belief, output, "an aim") for output in aims]
-        noise_deviations = np.array([float(consulted.view.model.beta) ** -0.5 for consulted in beliefs])
-        n_directions = as_count(n_directions, "n_directions", 1)
+        beliefs = [ConsultedBelief.of(belief, output, asker="an aim") for output in aims]
+        noise_precisions = [float(consulted.view.model.beta) for consulted in beliefs]
+        noise_deviations = np.array([precision**-0.5 for precision in noise_precisions])
+        n_directions = as_count(n_directions, "n_directions", minimum=1)
         has_several_aims = len(aims) > 1
         front = Front.of(
             list(aims.values()), values, noise_deviations, n_directions, is_wide=within_reach and has_several_aims
@@ -111,24 +113,29 @@ class Hypervolume(Criterion):
 
     @property
     def scores_can_rise(self) -> bool:
+        """Say whether a score can rise between picks, which it can only if the front may shrink."""
         return self.within_reach
 
     def with_inputs_read(self, read: Reader) -> Self:
+        """Return a copy in which any inputs that the constraints list are arrays."""
         return self.replace(requiring=all_with_inputs_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
-        beliefs = tuple(None if output is None else output.prepared_for(belief, x) for output in self._beliefs)
+        """Return a copy whose aims' beliefs and constraints are ready to predict at inputs like x."""
+        beliefs = tuple(None if held is None else held.prepared_for(belief, x) for held in self._beliefs)
         return self.replace(_beliefs=beliefs, requiring=all_prepared(self.requiring, belief, x))
 
     def describe(self, belief: Belief, x: Array) -> _HypervolumeDetails:
         """Compute the aims' predictions and the log chances at the inputs, which become `rows.details`."""
-        predictions = tuple(None if output is None else output.at(belief, x) for output in self._beliefs)
+        predictions = tuple(None if held is None else held.at(belief, x) for held in self._beliefs)
         return _HypervolumeDetails(predictions, log_chance_of_all(self.requiring, belief, x))
 
     def score(self, rows: Candidates) -> Array:
+        """Return each row's expected gain on the front, times its chance if there are constraints, (n,)."""
         return jnp.exp(self._log_gain(rows))
 
     def rank(self, rows: Candidates) -> Array:
+        """Return the logarithm of each row's score per unit of cost, by which rows are compared, (n,)."""
         return log_per_cost(self._log_gain(rows), rows.cost)
 
     def among(self, rows: Candidates, is_open: Array) -> Self:

@@ -3,6 +3,10 @@
 Below, v is a row's latent variance and σ² is its noise variance. For a linear model v = φᵀSφ, where φ is the row's
 features and S is the covariance of the model's weights. `AOptimal`, `IOptimal` and `Coverage` have no `score`:
 their scores are computed by the method in `_selection` that their `greedy_method` names.
+
+A criterion may be given a table of inputs before the belief's columns are known. `as_stored_inputs` wraps it so that
+JAX leaves it alone, and `from_traceable` unwraps it. Selection later passes `with_inputs_read` a `Reader`, a function
+read(inputs, name) that converts inputs to the array that the belief takes.
 """
 
 from collections.abc import Callable
@@ -25,9 +29,10 @@ from ._core import Candidates, Criterion, GreedyMethod, Reader, as_stored_inputs
 class Variance(Criterion):
     """Uncertainty sampling: a row scores its latent variance v, which leaves out the noise."""
 
-    scores_can_rise = False
+    scores_can_rise = False  # a pick only lowers v, so selection need not score every row again
 
     def score(self, rows: Candidates) -> Array:
+        """Return each row's latent variance, (n,)."""
         return rows.variance
 
 
@@ -38,12 +43,14 @@ class DOptimal(Criterion):
     With equal noise it picks as `Variance` does.
     """
 
-    scores_can_rise = False
+    scores_can_rise = False  # a pick only lowers v, so selection need not score every row again
 
     def score(self, rows: Candidates) -> Array:
+        """Return each row's information gain in nats, (n,)."""
         return jnp.log1p(rows.variance / rows.noise_variance) / 2
 
     def rank(self, rows: Candidates) -> Array:
+        """Return values that sort the rows as their scores per unit of cost do, (n,). The highest is picked."""
         if rows.cost is None:  # the ratio sorts rows as the score does, and needs no logarithm
             return rows.variance / rows.noise_variance
         return self.score(rows) / rows.cost
@@ -93,6 +100,7 @@ class IOptimal(Criterion):
             assign(self, weights=as_parameter(aligned, "weights", ndim=(1,), must_be="zero or positive"))
 
     def with_inputs_read(self, read: Reader) -> Self:
+        """Return a copy whose targets are an array, and check that any weights match them."""
         targets = read(from_traceable(self.targets), "targets")
         weights = self.weights
         if targets is None or weights is None:
@@ -101,7 +109,7 @@ class IOptimal(Criterion):
             raise ValueError(f"Expected a weight for each of the {len(targets):,} targets, and not all of them zero.")
         if worth_padding(targets, weights):  # so that nearby numbers of targets share one compilation
             targets = padded(targets)
-            weights = padded(weights, 0)
+            weights = padded(weights, filler=0)
         return self.replace(targets=targets, weights=weights)
 
 
@@ -109,10 +117,10 @@ class IOptimal(Criterion):
 class Coverage(Criterion):
     """Largest cluster maximum distance (LCMD; Holzmüller and others, 2023), which spreads the picks over the pool.
 
-    Each eligible row belongs to the cluster of its nearest centre, in the feature space of the basis or the kernel. The
-    centres are `labelled`, the pending inputs (whose labels are awaited) and the picks so far; the labels play no part.
-    A row's score is its squared distance from its centre, or from the origin while there is no centre. Each pick is the
-    farthest row of the cluster with the greatest sum of scores.
+    Each `labelled` input, pending input (whose label is awaited) and pick so far is the *cluster centre* of the
+    eligible rows that are nearest to it, in the feature space of the basis or the kernel. The labels play no part.
+    A row's score is its squared distance from its cluster centre, or from the origin while there is none. Each pick is
+    the farthest row of the cluster with the greatest sum of scores.
 
     Args:
         labelled: the inputs that already have labels, (rows, d).
@@ -125,10 +133,12 @@ class Coverage(Criterion):
         assign(self, labelled=as_stored_inputs(labelled, "labelled"))
 
     def with_inputs_read(self, read: Reader) -> Self:
+        """Return a copy whose labelled inputs are an array."""
         labelled = read(from_traceable(self.labelled), "labelled")
         if labelled is not None and worth_padding(labelled):
-            labelled = padded(labelled)  # the padding copies a centre, and a copy's cluster stays empty
+            labelled = padded(labelled)  # the padding copies a labelled row, and a copy's cluster stays empty
         return self.replace(labelled=labelled)
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
+        """Return the criterion for a round of a backtest, with the inputs x labelled so far as its `labelled`."""
         return type(self)(x)

@@ -139,12 +139,14 @@ class OneOf(Constraint):
         assign(self, rows=as_stored_inputs(rows, "rows"))
 
     def _with_inputs_read(self, read: Reader) -> Self:
+        """Return a copy whose listed rows, which may have been stored as a table, are an array."""
         rows = read(from_traceable(self.rows), "rows")
         if rows is None:
             raise ValueError("Expected at least one row in OneOf; got none.")
         return replace(self, rows=rows)
 
     def _log_chance_for(self, belief: Belief, x: Array) -> Array:
+        """Return 0 for each input that is listed, and `_LOG_CHANCE_UNLISTED` for the others, (n,)."""
         # Rows are compared in float32, because the list may have come in a different dtype from the pool.
         hashes = hashes_of(x.astype(jnp.float32))
         listed_hashes = hashes_of(self.rows.astype(jnp.float32))
@@ -167,6 +169,7 @@ class Requirement(Constraint):
         output: the position or name of that output, if the belief has several.
     """
 
+    # The belief about the bounded output.
     _response: ConsultedBelief
     below: Array | None
     above: Array | None
@@ -185,23 +188,25 @@ class Requirement(Constraint):
             raise ValueError("Expected one of below and above, or both; got neither.")
         if high is not None and low is not None and not is_traced((low, high)) and low >= high:
             raise ValueError(f"No label is both above {low} and below {high}. Expected one of them, or a range.")
-        assign(self, _response=ConsultedBelief.of(belief, output, "Requirement"), below=high, above=low)
+        assign(self, _response=ConsultedBelief.of(belief, output, asker="Requirement"), below=high, above=low)
 
     def log_chance(self, x: Table) -> Array:
         """Return the log probability, (n,), that a new label at each of the inputs, (n, d), is within the bounds."""
         return _predict_log_chance(self._response.view.belief, (self.above, self.below), x)
 
     def _prepared_for(self, belief: Belief, x: Array) -> Self:
+        """Return a copy whose belief is ready to predict at inputs like x."""
         return replace(self, _response=self._response.prepared_for(belief, x))
 
     def _log_chance_for(self, belief: Belief, x: Array) -> Array:
+        """Return the log chance, (n,), that a new label at each input is within the bounds."""
         return _log_chance_within(self.above, self.below, self._response.at(belief, x))
 
 
 @in_belief_precision
 def _predict_log_chance(belief: SingleBelief, bounds: tuple[Array | None, Array | None], x: Table) -> Array:
     """Predict at a caller's inputs, and return the log chance that each label lies within the (low, high) bounds."""
-    prediction = predict_unclipped(belief, x)
+    prediction = predict_unclipped(belief, x)  # the Gaussian's own mean, even outside the labels' known range
     n = len(prediction.mean)
     if worth_padding(prediction.mean):  # so that nearby numbers of rows share one compilation
         prediction = padded(prediction)
@@ -229,8 +234,9 @@ def _log_normal_mass(low: Array, high: Array) -> Array:
     is_mirrored = low > -high
     log_upper = log_ndtr(jnp.where(is_mirrored, -low, high))
     log_lower = log_ndtr(jnp.where(is_mirrored, -high, low))
-    # The difference is NaN where both logarithms are −inf.
+    # The difference is NaN where both logarithms are −inf. Any negative number then serves, since the result is −inf.
     share_between = -jnp.expm1(jnp.nan_to_num(log_lower - log_upper, nan=-1))
+    # The floor keeps the logarithm finite where the share rounds to zero.
     return (log_upper + jnp.log(jnp.maximum(share_between, 1e-30))).astype(low.dtype)
 
 
@@ -271,15 +277,17 @@ class Feasibility(Criterion):
 
     requiring: tuple[Constraint, ...]
 
-    scores_can_rise = False
+    scores_can_rise = False  # picks do not change a chance
 
     def __init__(self, requiring: Iterable[Constraint]) -> None:
         assign(self, requiring=_as_constraints(requiring))
 
     def with_inputs_read(self, read: Reader) -> Self:
+        """Return a copy in which any inputs that the constraints list are arrays."""
         return self.replace(requiring=all_with_inputs_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
+        """Return a copy whose constraints are ready to predict at inputs like x."""
         return self.replace(requiring=all_prepared(self.requiring, belief, x))
 
     def describe(self, belief: Belief, x: Array) -> Array | None:
@@ -287,9 +295,11 @@ class Feasibility(Criterion):
         return log_chance_of_all(self.requiring, belief, x)
 
     def score(self, rows: Candidates) -> Array:
+        """Return each row's chance, (n,)."""
         return jnp.exp(rows.details)
 
     def rank(self, rows: Candidates) -> Array:
+        """Return the logarithm of each row's chance per unit of cost, by which rows are compared, (n,)."""
         return log_per_cost(rows.details, rows.cost)
 
 
@@ -323,16 +333,18 @@ class Constrained(Wrapper):
     # The greatest log chance among the open rows, or NaN until `among` has seen the rows.
     _max_log_chance: Array
 
-    scores_can_rise = True
+    scores_can_rise = True  # a deferred row becomes preferred once the likelier rows are taken
 
     def __init__(self, criterion: CriterionLike, requiring: Iterable[Constraint]) -> None:
         assign(self, criterion=as_criterion(criterion), requiring=_as_constraints(requiring))
         assign(self, _max_log_chance=jax.device_put(math.nan))
 
     def with_inputs_read(self, read: Reader) -> Self:
+        """Return a copy in which the inner criterion's and the constraints' stored inputs are arrays."""
         return super().with_inputs_read(read).replace(requiring=all_with_inputs_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
+        """Return a copy whose inner criterion and constraints are ready to describe inputs like x."""
         inner = prepared_for(self.criterion, belief, x)
         return self.replace(criterion=inner, requiring=all_prepared(self.requiring, belief, x))
 
@@ -346,6 +358,7 @@ class Constrained(Wrapper):
         return rows.details.log_chance < _min_preferred_log_chance(self._max_log_chance)
 
     def score(self, rows: Candidates) -> Array:
+        """Return the inner criterion's scores, weighted by the rows' chances, (n,)."""
         inverse_chance = jnp.exp(-rows.details.log_chance.clip(-80))  # the clip keeps it finite in float32
         # `per_cost` then multiplies a positive score by the chance, and divides a negative score by it.
         return per_cost(score_of(self.criterion, _inner_rows(rows)), inverse_chance)
@@ -354,7 +367,8 @@ class Constrained(Wrapper):
         """Rank the preferred rows by their weighted scores, and below them the deferred rows by chance alone."""
         log_chance = rows.details.log_chance
         # The inner rank may be on any scale, such as a logarithm, so it cannot be multiplied by the chance. But every
-        # rank allows for costs, so the weighting is passed in as a cost of (greatest chance) / chance.
+        # rank allows for costs, so the weighting is passed in as a cost of (greatest chance) / chance. The clip keeps
+        # that cost finite and above zero.
         cost = jnp.exp((jnp.nan_to_num(self._max_log_chance) - log_chance).clip(-30, 30))
         if rows.cost is not None:
             cost = cost * rows.cost
@@ -374,7 +388,7 @@ class Constrained(Wrapper):
 
     def after_pick(self, row: Candidates) -> Self:
         """Update the inner criterion for the pick, if the pick's chance is above ½."""
-        one_row = jax.tree.map(lambda leaf: leaf[None], _inner_rows(row))
+        one_row = jax.tree.map(lambda leaf: leaf[None], _inner_rows(row))  # the function `after_pick` takes a row axis
         return self.replace(criterion=after_pick(self.criterion, one_row, is_probably_feasible(row.details.log_chance)))
 
 

@@ -24,7 +24,10 @@ def has_user_score(criterion: Criterion) -> bool:
 
 @pytree
 class WithEveryMean(Wrapper):
-    """A criterion that sees the means of all the `outputs`, (n, t), in place of the lead output's, (n,)."""
+    """A criterion that sees the means of all the `outputs`, (n, t), in place of the lead output's, (n,).
+
+    Each of the `outputs` is one output's belief, held as a `ConsultedBelief` so that it can predict at the pool's rows.
+    """
 
     criterion: Criterion
     outputs: tuple[ConsultedBelief, ...]
@@ -35,6 +38,7 @@ class WithEveryMean(Wrapper):
         return cls(criterion, tuple(ConsultedBelief(view_of(output)) for output in belief.outputs))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
+        """Return a copy in which every output, and the inner criterion, is ready to predict at inputs like x."""
         outputs = tuple(output.prepared_for(belief, x) for output in self.outputs)
         return self.replace(criterion=prepared_for(self.criterion, belief, x), outputs=outputs)
 
@@ -44,15 +48,19 @@ class WithEveryMean(Wrapper):
         return means, details_of(self.criterion, belief, x)
 
     def score(self, rows: Candidates) -> Array:
+        """Return the inner criterion's scores, given every mean."""
         return score_of(self.criterion, _with_every_mean(rows))
 
     def rank(self, rows: Candidates) -> Array:
+        """Return the values by which the inner criterion compares rows, given every mean."""
         return rank_of(self.criterion, _with_every_mean(rows))
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
+        """Update the inner criterion before a pick, given every mean of all the rows."""
         return self.replace(criterion=among(self.criterion, _with_every_mean(rows), is_open))
 
     def after_pick(self, row: Candidates) -> Self:
+        """Update the inner criterion for a pick, given every mean of that row."""
         inner = call_user_code(type(self.criterion).after_pick, self.criterion, _with_every_mean(row))
         return self.replace(criterion=inner)
 

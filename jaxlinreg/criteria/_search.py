@@ -43,6 +43,7 @@ class _SingleObjective(Criterion):
     """A criterion that maximises or minimises one output."""
 
     minimize: bool
+    # A pick lowers v, and so cannot raise a score. With several outputs, `output` must name the one to optimise.
     scores_can_rise = False
     needs_one_output = True
 
@@ -80,9 +81,11 @@ class UpperBound(_SingleObjective):
         assign(self, minimize=bool(minimize), output=output)
 
     def score(self, rows: Candidates) -> Array:
+        """Return each row's upper confidence bound, (n,)."""
         return _upper_bound(self, rows.mean, rows)
 
     def rank(self, rows: Candidates) -> Array:
+        """Return values that sort the rows as their scores do, allowing for any costs, (n,). The highest is picked."""
         if rows.cost is not None:
             return super().rank(rows)
         # Without costs a shared offset does not change the order, and the centred mean has more digits.
@@ -126,6 +129,7 @@ class Guided(_SingleObjective):
         return features_of(self.guess, x, working_dtype(x))[:, 0]
 
     def score(self, rows: Candidates) -> Array:
+        """Return each row's upper confidence bound around its guess, (n,)."""
         return _upper_bound(self, rows.details, rows)
 
 
@@ -199,12 +203,15 @@ class ExpectedImprovement(_SingleObjective):
 
     @property
     def scores_can_rise(self) -> bool:  # type: ignore[override]
+        """Say whether a score can rise between picks, which it can only if `best` may be relaxed."""
         return self.within_reach
 
     def with_inputs_read(self, read: Reader) -> Self:
+        """Return a copy in which any inputs that the constraints list are arrays."""
         return self.replace(requiring=all_with_inputs_read(self.requiring, read))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
+        """Return a copy whose constraints are ready to predict at inputs like x."""
         return self.replace(requiring=all_prepared(self.requiring, belief, x))
 
     def describe(self, belief: Belief, x: Array) -> Array | None:
@@ -212,9 +219,11 @@ class ExpectedImprovement(_SingleObjective):
         return log_chance_of_all(self.requiring, belief, x)
 
     def score(self, rows: Candidates) -> Array:
+        """Return each row's expected improvement, times its chance if there are constraints, (n,)."""
         return jnp.exp(_log_expected_improvement(self, rows))
 
     def rank(self, rows: Candidates) -> Array:
+        """Return the logarithm of each row's score per unit of cost, by which rows are compared, (n,)."""
         return log_per_cost(_log_expected_improvement(self, rows), rows.cost)
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
@@ -222,8 +231,8 @@ class ExpectedImprovement(_SingleObjective):
 
         With constraints, only the open rows with at least half the greatest chance count.
         """
-        if rows.details is not None:
-            is_open = preferred_rows(rows.details, is_open)
+        if (log_chance := rows.details) is not None:
+            is_open = preferred_rows(log_chance, is_open)
         sign = _sign(self)
         best_open_mean = (sign * rows.mean).max(where=is_open, initial=-jnp.inf)
         gap = sign * self.best - best_open_mean
@@ -235,11 +244,12 @@ class ExpectedImprovement(_SingleObjective):
     def after_pick(self, row: Candidates) -> Self:
         """Move `best` to the pick's mean, if that is better and, with constraints, its chance is above ½."""
         is_better = _sign(self) * (row.mean - self.best) > 0
-        if row.details is not None:
-            is_better &= is_probably_feasible(row.details)
+        if (log_chance := row.details) is not None:
+            is_better &= is_probably_feasible(log_chance)
         return self.replace(best=jnp.where(is_better, row.mean, self.best), _recent_picks=self._recent_picks + 1)
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
+        """Return a copy for a round of a backtest, whose value to beat is the best prediction at the labelled x."""
         return self.replace(best=as_label(best(_sign(self)), "best"))
 
 
@@ -249,7 +259,8 @@ def _log_expected_improvement(criterion: ExpectedImprovement, rows: Candidates) 
     improvement = _sign(criterion) * (rows.mean - criterion.best)
     z = (improvement / deviation).clip(-1e17, 1e30)  # so that the result is finite in float32
     log_score = jnp.log(deviation) + _log_improvement(z)
-    return log_score if rows.details is None else log_score + rows.details
+    log_chance = rows.details
+    return log_score if log_chance is None else log_score + log_chance
 
 
 @pytree
@@ -257,7 +268,8 @@ class Thompson(_SingleObjective):
     """Thompson sampling: each pick is the best remaining row under a new draw from the belief.
 
     For k picks, the draws are those of `sample_functions(key, belief, k)` for a belief about that one output, and a
-    pick's score is its draw's value. For a kernel of your own, their `centers` are a sample of the candidates.
+    pick's score is its draw's value. For a kernel of your own, that function's `centers` (the inputs at which the
+    draws are exact) are a sample of the candidates.
 
     Args:
         key: a JAX random key. Use a new one for each batch.
@@ -275,4 +287,5 @@ class Thompson(_SingleObjective):
         assign(self, minimize=bool(minimize), output=output)
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
+        """Return a copy with a new key for round `number` of a backtest."""
         return self.replace(key=jax.random.fold_in(self.key, number))
