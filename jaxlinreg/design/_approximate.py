@@ -11,7 +11,7 @@ part of H that is fixed beforehand (see `_problem`). Let G be the sensitivity ma
 where the maximum is over the candidates. By the equivalence theorem the bound is 1 at the optimum (Fedorov, 1972).
 
 Here `weights` are always such shares, which sum to 1, and never the model's coefficients. `counts` are n times the
-weights, and a *bound* is the right-hand side above.
+weights, and a *bound* is the right-hand side above. A design's *loss* is −log of its efficiency, up to a constant.
 """
 
 import functools
@@ -37,6 +37,7 @@ from ._arguments import REMEDY, DesignArguments, check_arguments
 from ._exchange import ExchangeState, greedy_start
 from ._problem import Problem, WhitenedRows, build_problem, covariance_of
 
+# A round of `_optimal_weights` scores all the candidates once. These limits and factors are empirical.
 _MAX_ROUNDS = 2000
 # The search stops after this many rounds in a row that do not raise the bound.
 _MAX_STALLED_ROUNDS = 40
@@ -94,14 +95,14 @@ def approximate(
     points = as_array(candidates, "candidates")
     x = as_inputs(points, "candidates")
     tolerance = as_parameter(tol, "tol", ndim=(0,), must_be="positive")
-    arguments = check_arguments(basis, criterion, None, (), x)
+    arguments = check_arguments(basis, criterion, existing=None, sizes=(), x=x)
     # `work` sets how hard the compiler optimises. The search is reckoned as 100 passes over the candidates.
     (weights, value, bound), status = run_program(
         _find_approximate_design,
         (arguments, x, tolerance),
         (),
         n=as_count(n, "n", 1),
-        work=max(MODERATE_WORK, arguments.view.work(x, 100)),
+        work=max(MODERATE_WORK, arguments.view.work(x, passes=100)),
     )
     status.report(name="candidates", remedy=REMEDY)
     falls_short = 1 - bound > tolerance
@@ -133,7 +134,7 @@ def efficiency_bound(problem: Problem, rows: WhitenedRows, positions: Array, los
     `positions` among the rows, and multiplies the weights' bound by the exact design's efficiency relative to those
     weights.
     """
-    best = _optimal_weights(problem, rows, _COMPARISON_TOLERANCE, max_rounds, positions)
+    best = _optimal_weights(problem, rows, _COMPARISON_TOLERANCE, max_rounds, start=positions)
     return jnp.minimum(best.bound * jnp.exp(best.loss - loss), 1)
 
 
@@ -184,7 +185,7 @@ def _optimal_weights(
     dtype = problem.dtype
     # With p features, an optimal design needs at most p(p + 1)/2 points. The rest of the working set is for new rows.
     size = min(len(rows), max(4 * p, min(p * (p + 1) // 2 + 4 * p + 128, _MAX_WORKING_ROWS)))
-    rounding_margin = 4 * epsilon(problem.whitening)
+    rounding_margin = 4 * epsilon(problem.whitening)  # taken off the bound, so that rounding does not overstate it
 
     def one_round(old: _WorkingSetState) -> _WorkingSetState:
         information = problem.information(rows.take(old.positions), old.counts)
@@ -210,7 +211,9 @@ def _optimal_weights(
         return falls_short & (state.n_stalled_rounds < _MAX_STALLED_ROUNDS) & (state.n_rounds < max_rounds)
 
     if start is None or len(start) > size:
-        start = greedy_start(problem, rows, jnp.ones(len(rows), dtype), min(2 * p, size), repeats=True)
+        start = greedy_start(
+            problem, rows, preferences=jnp.ones(len(rows), dtype), count=min(2 * p, size), repeats=True
+        )
     # The start's runs share the weight equally, and copies of them with no weight fill the working set.
     positions = jnp.resize(start, (size,)).astype(jnp.int32)
     counts = jnp.where(jnp.arange(size) < len(start), problem.n / len(start), 0).astype(dtype)
@@ -237,7 +240,7 @@ def _next_working_set(weights: Array, counts: Array, sensitivities: Array, n: in
 class _WeightExchangeState(NamedTuple):
     """The state of `_exchange_weights`: the working set's counts, and the steps so far.
 
-    `design` has the covariance that those counts give, and each row's leverage and sensitivity under it.
+    `design` has the covariance that those counts give, and each row's leverage zᵀH⁻¹z and sensitivity under it.
     """
 
     counts: Array

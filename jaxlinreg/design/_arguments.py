@@ -58,7 +58,7 @@ def check_arguments(
     belief = basis if isinstance(basis, Belief) else Model(basis, alpha=0)
     if x.shape[0] == 0:
         raise ValueError("Expected at least one row of candidates; got none.")
-    view = weight_space_of(belief.to_weights(), "A design")
+    view = weight_space_of(belief.to_weights(), caller="A design")
     if not isinstance(criterion, Criterion) or not _is_design_criterion(criterion):
         raise TypeError(f"Expected criteria.DOptimal(), AOptimal() or IOptimal() for a design; got {criterion!r}.")
     read = functools.partial(read_optional_inputs, view.basis, shape=x.shape)
@@ -67,18 +67,21 @@ def check_arguments(
     n_features = count_features(view.basis, x, view.dtype(x))
     n_flat_weights = _count_flat_weights(view, n_features) if isinstance(basis, Belief) else n_features
     if sizes:
-        _check_enough_runs(sizes, 0 if existing_runs is None else len(existing_runs), n_flat_weights)
+        n_existing = 0 if existing_runs is None else len(existing_runs)
+        _check_enough_runs(sizes, n_existing, n_flat_weights)
     return DesignArguments(view, criterion, existing_runs)
 
 
 def _is_design_criterion(criterion: Criterion) -> bool:
     """Say whether this is an A, I or D criterion. A subclass of `DOptimal` counts only if it inherits `score`."""
-    return criterion.greedy_method == GreedyMethod.TRACE or type(criterion).score is DOptimal.score
+    is_a_or_i = criterion.greedy_method == GreedyMethod.TRACE
+    return is_a_or_i or type(criterion).score is DOptimal.score
 
 
 def _count_flat_weights(view: WeightSpace, n_features: int) -> int:
     """Return about how many weights have a prior precision α of 0. Return 0 for a posterior, or if α is traced."""
-    if view.mean is not None or is_traced(view.model.alpha):
+    is_posterior = view.mean is not None
+    if is_posterior or is_traced(view.model.alpha):
         return 0
     # α may be one value for all the weights, so the share of zeros is scaled to the number of features, and rounded.
     return int((np.asarray(view.model.alpha) == 0).mean() * n_features + 0.5)

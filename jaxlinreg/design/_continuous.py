@@ -41,6 +41,7 @@ from ._exchange import ExchangeState, covariance_after, least_gain, swap_between
 from ._local_search import hashed_uniforms, iterated_local_search
 from ._problem import Problem, WhitenedRows, build_problem, covariance_of, singularity_status
 
+# The sizes and tolerances of the search are empirical.
 _MAX_STARTS = 32
 _MAX_SWEEPS = 40
 # The exchanges may take this many multiplications before the numbers of starts and sweeps are cut.
@@ -49,6 +50,7 @@ _EFFORT = 2e10
 _SWEEP_TOLERANCE = 1e-4
 # A sweep takes this many random numbers for each run's jump, before those for its moves.
 _JUMP_UNIFORMS = 2
+# Gradient descent refines this many of the best designs, for this many steps, starting with this step size.
 _REFINED_DESIGNS = 4
 _REFINING_STEPS = 200
 _FIRST_STEP_SIZE = 1e-2
@@ -75,6 +77,7 @@ class ContinuousDesign:
     value: Array
     efficiency_bound: Array
     ok: Array
+    # This field came later, so it has a default for older callers. `continuous` always sets it.
     blocks: Array = None  # type: ignore[assignment]
 
 
@@ -123,6 +126,7 @@ def _find_continuous_design(
     arguments, region, seed = lax.stop_gradient((arguments, region, seed))
     n = sum(sizes)
     dtype = arguments.view.dtype(region.bounds)
+    # An I criterion with no targets averages over the spread points, which a Sobol sequence makes more accurate.
     reference = region._reference_points(dtype, use_sobol=averages_over_the_pool(arguments.criterion))
     unblocked, status = _problem_in_unit_cube(arguments, region, reference, n)
     problem = unblocked.in_blocks(sizes)
@@ -133,7 +137,8 @@ def _find_continuous_design(
     points = designs[losses.argmin()]
 
     # Traced bounds could not be checked before now.
-    status = status.flag((region.bounds[:, 0] > region.bounds[:, 1]).any(), Fault.SETTINGS)
+    lows, highs = region.bounds.T
+    status = status.flag((lows > highs).any(), Fault.SETTINGS)
     status = status.then(singularity_status(problem.information(problem.run_rows(points))))
     compared_rows = unblocked.candidate_rows(jnp.concatenate([points, reference]))
     least_efficiency = efficiency_bound(unblocked, compared_rows, jnp.arange(n), losses.min(), _BOUND_ROUNDS)
@@ -162,7 +167,7 @@ def _coordinate_exchange(problem: Problem, region: Region, reference: Array, see
         return problem.loss(problem.information(problem.run_rows(points)))
 
     rows = problem.candidate_rows(problem.in_every_block(reference))
-    uniforms = hashed_uniforms(seed, 0, (n_starts, len(rows)), reference.dtype)
+    uniforms = hashed_uniforms(seed, stream=0, shape=(n_starts, len(rows)), dtype=reference.dtype)
     # `rows` lists the reference points once for each block, so the remainder is a position among those points.
     starts = reference[varied_starts(uniforms, problem, rows, repeats=True) % len(reference)]
     sweep = functools.partial(_sweep, problem, region, reference)
@@ -189,7 +194,7 @@ def _sweep(
     if problem.blocks is not None:
         points = points[swap_between_blocks(problem, problem.run_rows(points))]
     objective = problem.objective
-    jumps = _random_jumps(len(reference), uniforms[:, 0], uniforms[:, 1])
+    jumps = _random_jumps(len(reference), coins=uniforms[:, 0], uniforms=uniforms[:, 1])
     moves = region._geometry.moves(points, uniforms[:, _JUMP_UNIFORMS:])
     offers = jnp.concatenate([points[:, None], moves, reference[jumps, None]], axis=1)
 
@@ -197,9 +202,10 @@ def _sweep(
         places, z, is_run_kicked = run
         rows = WhitenedRows(z)
         state = ExchangeState.of(rows, objective, covariance)
+        # Offer 0 is where the run is now. The *forms* are the rows' products through H⁻¹ and G, which give the gains.
         cross = state.cross_forms(rows, objective, z[0])
         gains = objective.exchange(state.forms, state.forms.at(0), cross, covariance).gain()
-        # Offer 0 is to stay. It is credited with `least_gain`, so that a move must gain more than rounding error.
+        # Staying is credited with `least_gain`, so that a move must gain more than rounding error.
         best = gains.at[0].set(least_gain(z)).argmax()
         choice = jnp.where(is_run_kicked & (gains[-1] > -jnp.inf), len(z) - 1, best)
         n_moved = (choice > 0).astype(z.dtype)

@@ -4,7 +4,8 @@ The exchange algorithm replaces each run in turn by the candidate that gains mos
 many starts by iterated local search. A *sweep* is one pass over the runs, and a *kicked* run takes a random candidate,
 to leave a local optimum. A design is held as its runs' positions among the candidates. A *block* is a group of
 runs whose labels share an unknown shift. With blocks, the candidates are listed once for each block, and a run stays
-within its own block's copy. `rows` are the whitened features of that whole list.
+within its own block's copy. `rows` are the whitened features of that whole list. A design's *loss* is −log of its
+efficiency, up to a constant.
 """
 
 import functools
@@ -32,6 +33,7 @@ from ._problem import Problem, WhitenedRows, build_problem, covariance_of, singu
 
 # The search tries about this many exchanges: a second or two on a CPU, and less for a small problem.
 _EFFORT = 2e8
+# The limits on starts and sweeps are empirical.
 _MAX_STARTS = 64
 _MAX_SWEEPS = 80
 # More starts are added only while each can have this many sweeps.
@@ -58,6 +60,7 @@ class ExactDesign:
     value: Array
     efficiency_bound: Array
     ok: Array
+    # This field came later, so it has a default for older callers. `exact` always sets it.
     blocks: Array = None  # type: ignore[assignment]
 
 
@@ -122,10 +125,12 @@ def _find_exact_design(
         return problem.loss(problem.information(rows.take(design)))
 
     n_starts, n_sweeps = _search_size(problem, len(rows))
-    starts = varied_starts(hashed_uniforms(seed, 0, (n_starts, len(rows)), problem.dtype), problem, rows, repeats)
+    uniforms = hashed_uniforms(seed, stream=0, shape=(n_starts, len(rows)), dtype=problem.dtype)
+    starts = varied_starts(uniforms, problem, rows, repeats)
     sweep = functools.partial(_sweep, problem, rows, sizes, repeats)
+    rounding_gain = least_gain(like=problem.whitening)
     designs, losses = iterated_local_search(
-        seed, starts, sweep, loss, n_sweeps=n_sweeps, tolerance=least_gain(problem.whitening), uniforms_per_run=1
+        seed, starts, sweep, loss, n_sweeps=n_sweeps, tolerance=rounding_gain, uniforms_per_run=1
     )
     best = jnp.sort(designs[losses.argmin()])
     status = status.then(singularity_status(problem.information(rows.take(best))))
@@ -172,6 +177,7 @@ def _sweep(
     ) -> tuple[tuple[ExchangeState, Array], Array]:
         state, is_taken = carry
         old, old_row, is_run_kicked, random_position = run
+        # The *forms* are the products of rows through the design's covariance, from which every gain follows.
         cross = state.cross_forms(rows, objective, old_row)
         gains = objective.exchange(state.forms, state.forms.at(old), cross, state.covariance).gain()
         is_barred = is_taken
@@ -180,7 +186,7 @@ def _sweep(
         gains = jnp.where(is_barred, -jnp.inf, gains)
         new = jnp.where(is_run_kicked, random_position, gains.argmax().astype(jnp.int32))
         # A kick may make the design worse, as long as its candidate is allowed and the design is not nearly singular.
-        is_accepted = gains[new] > jnp.where(is_run_kicked, -jnp.inf, least_gain(problem.whitening))
+        is_accepted = gains[new] > jnp.where(is_run_kicked, -jnp.inf, least_gain(like=problem.whitening))
         new = jnp.where(is_accepted, new, old)
         n_moved = is_accepted.astype(problem.dtype)
         state = state.add(rows, objective, rows.take(new[None])[0], n_moved).add(rows, objective, old_row, -n_moved)

@@ -27,7 +27,7 @@ _MAX_HANDICAP = 0.9
 
 def least_gain(like: Array) -> float:
     """Return the relative gain that an exchange must beat, since less may be rounding error in this array's dtype."""
-    return 64 * epsilon(like)
+    return 64 * epsilon(like)  # the factor is empirical
 
 
 class ExchangeState(NamedTuple):
@@ -105,7 +105,8 @@ def swap_between_blocks(problem: Problem, z: Array) -> Array:
 
     `z` has the runs' rows, (n, p). Each run keeps its block. The result, (n,), says whose inputs each run now has.
     """
-    is_model_feature = jnp.arange(z.shape[1]) < z.shape[1] - problem.contrasts.shape[1]
+    _, n_contrasts = problem.contrasts.shape
+    is_model_feature = jnp.arange(z.shape[1]) < z.shape[1] - n_contrasts
     features = jnp.where(is_model_feature, z, 0)
     contrasts = jnp.where(is_model_feature, 0, z)
     objective = problem.objective
@@ -125,8 +126,8 @@ def swap_between_blocks(problem: Problem, z: Array) -> Array:
         removed_forms = objective.self_forms(removed, covariance)
         gains = objective.exchange(added_forms, removed_forms, cross, covariance).gain()
         partner = jnp.where(gains.max() > least_gain(z), gains.argmax(), run)
-        covariance = covariance_after(covariance, added[partner], 1)
-        covariance = covariance_after(covariance, removed[partner], -1)
+        covariance = covariance_after(covariance, added[partner], weight=1)
+        covariance = covariance_after(covariance, removed[partner], weight=-1)
         return (order.at[run].set(order[partner]).at[partner].set(order[run]), covariance), None
 
     runs = jnp.arange(len(z), dtype=jnp.int32)

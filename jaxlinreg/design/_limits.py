@@ -16,7 +16,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+# This matches an unsigned decimal number, such as 2, 2.5, .5 or 1e-3.
 _NUMBER = r"(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+# These cap a text's characters and opening brackets. Each nested bracket takes the parser deeper into Python's stack.
 _MAX_LENGTH = 10_000
 _MAX_BRACKETS = 100
 # A strict comparison is tightened by this share of its constant, or of its largest coefficient if the constant is 0.
@@ -31,6 +33,7 @@ def _tokens(text: str, names: Sequence[str]) -> list[str]:
     name_patterns = "".join(rf"{re.escape(name)}(?!\w)|" for name in folded_names)
     # Case folding may lengthen the text, as from ß to ss, so this maps each folded letter to its original position.
     origins = [position for position, letter in enumerate(text) for _ in letter.casefold()]
+    # A token is a known name, a number, a comparison, an unknown word, or any other single character.
     matches = re.finditer(rf"{name_patterns}{_NUMBER}|[<>=]=?|\w+|\S", text.casefold())
     return [text[origins[match.start()] : origins[match.end() - 1] + 1] for match in matches]
 

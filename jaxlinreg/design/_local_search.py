@@ -16,7 +16,7 @@ from jax import Array, lax
 #: sweep(uniforms, design, is_kicked) returns the next design. Each argument's first axis is the runs.
 Sweep: TypeAlias = Callable[[Array, Array, Array], Array]
 
-# About this many runs are kicked at once, and always one or more.
+# About this many runs are kicked at once, and always one or more. The number is empirical.
 _KICKED_RUNS = 2.5
 # The search may take this many sweeps more than it was asked for, while some start has not reached a local optimum.
 _MAX_EXTRA_SWEEPS = 50
@@ -70,7 +70,8 @@ def iterated_local_search(
         return _Trajectory(latest, latest_loss, best, best_loss, is_stuck=~old.is_stuck & ~has_gained)
 
     def step(state: _LocalSearchState) -> _LocalSearchState:
-        uniforms = hashed_uniforms(seed, state.n_sweeps + 1, (n_starts, n, 1 + uniforms_per_run), dtype)
+        shape = (n_starts, n, 1 + uniforms_per_run)  # each run's first number decides whether it is kicked
+        uniforms = hashed_uniforms(seed, stream=state.n_sweeps + 1, shape=shape, dtype=dtype)
         trajectories = jax.vmap(advance)(uniforms, state.trajectories)
         return _LocalSearchState(state.n_sweeps + 1, state.has_settled | trajectories.is_stuck, trajectories)
 
@@ -80,8 +81,9 @@ def iterated_local_search(
 
     unknown_losses = jnp.full(n_starts, jnp.inf, dtype)
     all_false = jnp.zeros(n_starts, bool)
-    starts = _Trajectory(designs, unknown_losses, designs, unknown_losses, all_false)
-    ends = lax.while_loop(goes_on, step, _LocalSearchState(jnp.int32(0), all_false, starts)).trajectories
+    starts = _Trajectory(designs, unknown_losses, designs, unknown_losses, is_stuck=all_false)
+    first = _LocalSearchState(n_sweeps=jnp.int32(0), has_settled=all_false, trajectories=starts)
+    ends = lax.while_loop(goes_on, step, first).trajectories
     return ends.best, ends.best_loss
 
 

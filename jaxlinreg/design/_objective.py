@@ -23,6 +23,7 @@ from .._linalg.algebra import cholesky, dot, invert_factor, log_det
 from .._runtime.pytree import pytree, replace, static
 
 # An exchange must leave more than this share of the determinant, so that no step reaches a singular design.
+# The share is empirical.
 _MIN_DETERMINANT_RATIO = 0.02
 
 
@@ -82,7 +83,7 @@ def _determinant_change(added: BilinearForms, removed: BilinearForms, cross: Bil
 
 @pytree
 class Determinant:
-    """D-optimality, which maximises det H. Its methods' docstrings hold for `Trace` too.
+    """D-optimality, which maximises det H. `Trace` has the same methods.
 
     Attributes:
         n_terms: the number of the model's features. The extra features for the shifts between blocks do not count.
@@ -136,7 +137,7 @@ class Determinant:
     ) -> Exchange:
         """Return the effect of exchanging rows, given the self forms of each and their cross forms. These broadcast."""
         slope, curvature = _determinant_change(added, removed, cross)
-        return Exchange(slope, curvature, slope, -curvature, divides_by_ratio=False)
+        return Exchange(slope, curvature, gain_slope=slope, gain_curvature=-curvature, divides_by_ratio=False)
 
     def with_nuisance_columns(self, count: int) -> "Determinant":
         """Return the objective for rows that end in `count` more features, for block shifts that are of no interest."""
@@ -145,7 +146,7 @@ class Determinant:
 
 @pytree
 class Trace:
-    """A- or I-optimality, which minimises trace(BS). `Determinant` documents the methods.
+    """A- or I-optimality, which minimises trace(BS).
 
     Attributes:
         weighting: the matrix B, for whitened features.
@@ -154,31 +155,38 @@ class Trace:
     weighting: Array
 
     def loss(self, information: Array) -> Array:
+        """Return log trace(BS)."""
         root = invert_factor(cholesky(information))
         return jnp.log((dot(self.weighting, root) * root).sum())
 
     def value(self, loss: Array, whitening: Array, n_runs: int) -> Array:
+        """Convert a loss to the reported A- or I-criterion, which is trace(BS) times the number of runs."""
         return n_runs * jnp.exp(loss)
 
     def sensitivity_matrix(self, covariance: Array) -> Array:
+        """Return G = SBS."""
         return dot(covariance, dot(self.weighting, covariance))
 
     def total_sensitivity(self, covariance: Array) -> Array:
+        """Return trace(GH), which equals trace(BS)."""
         return (self.weighting * covariance).sum()
 
     def self_forms(self, rows: Array, covariance: Array) -> BilinearForms:
+        """Return zᵀSz and zᵀSBSz for each row z."""
         covariance_rows = dot(rows, covariance)
         leverage = (covariance_rows * rows).sum(-1)
         sensitivity = (dot(covariance_rows, self.weighting) * covariance_rows).sum(-1)
         return BilinearForms(leverage, sensitivity)
 
     def cross_vectors(self, row: Array, covariance: Array) -> tuple[Array, Array]:
+        """Return Sw and SBSw for one row w."""
         covariance_row = dot(covariance, row)
         return covariance_row, dot(covariance, dot(self.weighting, covariance_row))
 
     def forms_after(
         self, forms: BilinearForms, added: BilinearForms, cross: BilinearForms, coefficients: Array
     ) -> BilinearForms:
+        """Update rows' self `forms` after a·wwᵀ is added to H. The arguments are as for `Determinant`."""
         leverage = forms.leverage - coefficients * cross.leverage
         sensitivity = forms.sensitivity + coefficients * (coefficients * added.sensitivity - 2 * cross.sensitivity)
         return BilinearForms(leverage, sensitivity)
@@ -186,6 +194,7 @@ class Trace:
     def exchange(
         self, added: BilinearForms, removed: BilinearForms, cross: BilinearForms, covariance: Array
     ) -> Exchange:
+        """Return the effect of exchanging rows, whose gain is the relative fall in trace(BS)."""
         curvature = (
             2 * cross.leverage * cross.sensitivity
             - removed.leverage * added.sensitivity
@@ -197,6 +206,7 @@ class Trace:
         return Exchange(det_slope, det_curvature, slope / trace, curvature / trace, divides_by_ratio=True)
 
     def with_nuisance_columns(self, count: int) -> "Trace":
+        """Return the objective with B padded by zeros, so that `count` block shifts add nothing to the trace."""
         return replace(self, weighting=jnp.pad(self.weighting, (0, count)))
 
 

@@ -5,8 +5,8 @@ It sets aside any centre points, chooses the richest polynomial that the runs ca
 
 A *run* is one experiment. A *block* is a group of runs whose labels share an unknown shift. A *whole plot* is a group
 of runs in which the hard-to-change inputs stay the same. A *centre point* is a run at the middle of the numeric inputs.
-A *model* is the name of a polynomial. A *term* such as heat × base may have several *features*, but `n_terms`,
-`_MAX_TERMS` and the error messages count features.
+A *model* is the name of a polynomial. A *term* such as heat × base may have several *features*, but `Plan.n_terms` and
+the error messages count features.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ from ._split_plot import split_plot
 from ._terms import MODELS, Terms, find_mixture
 
 # These cap the number of a model's features, and that number times the number of candidates.
-_MAX_TERMS = 2000
+_MAX_FEATURES = 2000
 _MAX_ENTRIES = 2**28
 
 
@@ -116,8 +116,10 @@ def plan(
     numeric = [column for column in range(d) if not levels or column not in levels]
     if mixture is None:
         mixture = [numeric[part] for part in find_mixture(x[:, numeric])] if numeric else []
-    has_extras = len(existing_runs) or center_points or blocks > 1 or not replace or type(criterion) is not DOptimal
-    if (len(hard) or plots) and (has_extras or not len(hard)):
+    rules_out_plots = (
+        len(existing_runs) or center_points or blocks > 1 or not replace or type(criterion) is not DOptimal
+    )
+    if (len(hard) or plots) and (rules_out_plots or not len(hard)):
         raise ValueError(
             "A split-plot design needs a hard-to-change factor, and is D-optimal. It may repeat runs, and takes no "
             "existing runs, centre points or blocks."
@@ -149,15 +151,15 @@ def plan(
 
     rng = np.random.default_rng(seed_of(key))
     with showing_progress(), stage("Searching for the design"):
-        tick(0)
+        tick(done=0)  # shows the stage's name, since the search reports no steps
         if len(hard):
             design = _in_whole_plots(x[:, list(hard)], features, n, plots, key, rng)
         else:
             design = _in_blocks(features, searchable, centres, n_searched, criterion, replace, blocks, key)
     order = np.lexsort((rng.random(n), design.groups))
-    n_terms = features.shape[1]
+    n_features = features.shape[1]
     return Plan(
-        design.indices[order], design.groups[order], model, n_terms, float(design.value), design.efficiency_bound
+        design.indices[order], design.groups[order], model, n_features, float(design.value), design.efficiency_bound
     )
 
 
@@ -191,7 +193,7 @@ def _centre_points(x: np.ndarray, numeric: list[int], count: int) -> np.ndarray:
     # inside, so it is used if it is 5% of a range or more from the middle.
     middle = 0.5 if np.abs(unit.mean(0) - 0.5).max() < 0.05 else unit.mean(0)
     squared_distances = np.square(unit - middle).sum(1)
-    if squared_distances.min() > 0.05 * len(varying):
+    if squared_distances.min() > 0.05 * len(varying):  # about 22% of a range in each input, which is empirical
         warn("No candidate is near the middle, so the centre points are the nearest there are.", AssumptionWarning)
     is_nearest = (values == values[squared_distances.argmin()]).all(1)
     return np.resize(np.flatnonzero(is_nearest), count)
@@ -216,18 +218,19 @@ def _richest_model(
     n_interactions = (sum(main_effect_sizes) ** 2 - sum(size**2 for size in main_effect_sizes)) // 2
     for model in models:
         n_features = n_interactions + sum(main_effect_sizes) + 1  # an estimate, until the terms are made
-        if model != "linear" and n_interactions > max(4 * _MAX_TERMS, n_runs):  # Terms might refuse so many
+        if model != "linear" and n_interactions > max(4 * _MAX_FEATURES, n_runs):  # Terms might refuse so many
             continue
         terms = make_terms(x, model)
         n_features = terms.size()
-        # A model with somewhat more features than runs may still fit once the aliased ones are left out.
+        # A model with somewhat more features than runs may still fit once the aliased ones are left out. The margin
+        # for that is empirical.
         is_too_large = n_features * len(x) > _MAX_ENTRIES
         if n_features > 2 * n_runs + 10 or (n_features > n_runs and is_too_large):
             continue
-        if n_features > _MAX_TERMS or is_too_large:
+        if n_features > _MAX_FEATURES or is_too_large:
             raise ValueError(
-                f"The {model} model has {n_features:,} terms on {len(x):,} candidates; the limits are {_MAX_TERMS:,} "
-                f"terms and {_MAX_ENTRIES:,} numbers. Choose a smaller model, or fewer candidates."
+                f"The {model} model has {n_features:,} terms on {len(x):,} candidates; the limits are "
+                f"{_MAX_FEATURES:,} terms and {_MAX_ENTRIES:,} numbers. Choose a smaller model, or fewer candidates."
             )
         is_independent = terms.independent(x)
         n_features = int(is_independent.sum())
@@ -251,7 +254,7 @@ def _kept_features(terms: Terms, is_kept: np.ndarray, x: np.ndarray) -> np.ndarr
 
 def _in_features(criterion: Criterion, featurize: Callable[[np.ndarray], np.ndarray], d: int) -> Criterion:
     """Return the criterion with any targets turned into features. The candidates have d inputs."""
-    targets = from_traceable(getattr(criterion, "targets", None))
+    targets = from_traceable(getattr(criterion, "targets", None))  # unwraps a table that the criterion has stored
     if targets is None:
         return criterion
     x = host_array(targets, "targets").astype(float).reshape(shape_of(targets)[0], -1)
@@ -310,17 +313,17 @@ def _in_whole_plots(
     table = np.column_stack([hard_inputs, features])
     design = split_plot(lambda rows: rows[:, n_hard:], table, n, hard=range(n_hard), plots=plots, key=key)
     groups = rng.permutation(plots)[np.asarray(design.plots)]
-    return _UnshuffledDesign(np.asarray(design.indices), groups, design.value, None)
+    return _UnshuffledDesign(np.asarray(design.indices), groups, design.value, efficiency_bound=None)
 
 
 def _default_plot_count(hard_inputs: np.ndarray, features: np.ndarray, n: int) -> int:
     """Return about one whole plot for every four runs, or more if the model needs them.
 
-    Each term that varies only between plots needs a plot. Two more plots give an estimate of the variance between
+    Each feature that varies only between plots needs a plot. Two more plots give an estimate of the variance between
     plots, and are added only while there are at least two runs for each plot.
     """
     # A setting is one combination of the hard-to-change inputs' values.
     _, first_of_setting, settings = np.unique(hard_inputs, axis=0, return_index=True, return_inverse=True)
     within_settings = features - features[first_of_setting[settings.ravel()]]
-    n_whole_plot_terms = features.shape[1] - int(np.linalg.matrix_rank(within_settings))
-    return min(max(n // 4, n_whole_plot_terms + 2), max(n // 2, n_whole_plot_terms))
+    n_whole_plot_features = features.shape[1] - int(np.linalg.matrix_rank(within_settings))
+    return min(max(n // 4, n_whole_plot_features + 2), max(n // 2, n_whole_plot_features))

@@ -230,7 +230,7 @@ def build_problem(arguments: DesignArguments, x: Array, n: int, default_targets:
     """
     view, criterion, existing = arguments
     dtype = view.dtype(x)
-    distribution = view.weights(x, dtype)
+    distribution = view.weights(x, dtype)  # the belief's Gaussian over the model's weights
     featurize = featurizer(view.basis, dtype)
     # The factor's status is ignored: a flat prior's is singular, but the runs may still determine the model's weights.
     precision_factor, _ = distribution.precision_factor()
@@ -241,10 +241,10 @@ def build_problem(arguments: DesignArguments, x: Array, n: int, default_targets:
 
     existing_sum = jnp.zeros(n_features, dtype)
     if existing is not None:
-        fixed_factor, bad_row = _add_to_factor(fixed_factor, featurize, existing, 1.0)
+        fixed_factor, bad_row = _add_to_factor(fixed_factor, featurize, existing, runs_per_input=1.0)
         status = status.flag_row(bad_row, Fault.EXISTING_ROW)
         existing_sum = map_rows(featurize, existing, row_size=n_features).sum(0)
-    even_factor, bad_row = _add_to_factor(fixed_factor, featurize, x, n / len(x))
+    even_factor, bad_row = _add_to_factor(fixed_factor, featurize, x, runs_per_input=n / len(x))
     status = status.flag_row(bad_row, Fault.INPUT_ROW)
 
     covariance_root = DenseRoot.of(even_factor)
@@ -280,7 +280,7 @@ def _add_to_factor(factor: Array, featurize: Featurize, x: Array, runs_per_input
             phi = jnp.where(is_unseen[:, None], phi, 0)
         return qr_factor(phi, factor), bad_row
 
-    return fold_rows(add_chunk, (factor, jnp.int32(NO_ROW)), x, len(factor))
+    return fold_rows(add_chunk, (factor, jnp.int32(NO_ROW)), x, row_size=len(factor))
 
 
 def _objective_of(
@@ -288,14 +288,14 @@ def _objective_of(
 ) -> tuple[Objective, Status]:
     """Return a criterion's objective for whitened features, and a status that flags a bad target.
 
-    `covariance_root` holds W. A *target* is an input at which an I criterion averages the variance.
+    `covariance_root` holds W. A *target* is an input at which an I criterion averages the variance. `default_targets`
+    holds those inputs and their basis as a pool, because the weighting is shared with greedy selection.
     """
     n_features, dtype = default_targets.space.m, default_targets.space.dtype
-    if criterion.greedy_method != GreedyMethod.TRACE:
+    if criterion.greedy_method != GreedyMethod.TRACE:  # neither an A nor an I criterion
         return Determinant(n_features), Status.clean(dtype)
-    weighting, status = weighting_for(
-        criterion, default_targets, OutputWhitener(covariance_root, 0, n_features), Status.clean(dtype)
-    )
+    whitener = OutputWhitener(covariance_root, start=0, stop=n_features)  # one output, which has all the features
+    weighting, status = weighting_for(criterion, default_targets, whitener, Status.clean(dtype))
     matrix = weighting.times(covariance_root, jnp.eye(n_features, dtype=dtype))
     # `matrix` is the B of the objective trace(BH⁻¹). For an I criterion, which has `targets`, it is already a mean over
     # them. For an A criterion it is divided, to give the mean variance of the model's weights.

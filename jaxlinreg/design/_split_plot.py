@@ -33,6 +33,7 @@ from ._local_search import hashed_uniforms, iterated_local_search, uniform_integ
 _MAX_ENTRIES = 2**25
 # The search may take about this many multiplications before the numbers of starts and sweeps are cut.
 _EFFORT = 3e10
+# The limits on starts and sweeps are empirical.
 _MAX_STARTS = 48
 _MAX_SWEEPS = 60
 # This makes the information of a poor start invertible. The whitened features have a mean square of 1.
@@ -85,6 +86,7 @@ def split_plot(
     x = host_array(candidates, "candidates").astype(float)
     if x.ndim != 2 or not len(hard) or not all(as_count(column, "a position in hard") < x.shape[1] for column in hard):
         raise ValueError(f"Expected candidates (rows, d) and positions below d in hard; got {x.shape} and {hard}.")
+    # Runs are shared out among plots as they are among the blocks of other designs.
     sizes = block_sizes(plots, as_count(n, "n", 1))
     eta = as_parameter(ratio, "ratio", ndim=(0,), must_be="zero or positive")
     phi = np.asarray(as_basis(basis)(x), float)
@@ -155,7 +157,8 @@ class _SplitPlotProblem:
 
     def loss(self, information: Array) -> Array:
         """Return −log det of the information, with the ridge."""
-        return -jnp.linalg.slogdet(self.with_ridge(information))[1]
+        _, log_det = jnp.linalg.slogdet(self.with_ridge(information))
+        return -log_det
 
     def under_each_setting(self, runs: Array) -> Array:
         """Return for each setting the candidates whose easy inputs are nearest to these runs', (settings, runs)."""
@@ -172,11 +175,11 @@ class _SplitPlotProblem:
         c = η Σφᵢ / (1 + kη). So the best run has the greatest leverage of φ − c in the design without the old run.
         """
         inflation = 1 + is_kept.sum() * self.eta
-        centre = self.eta / inflation * jnp.where(is_kept[:, None], self.phi[runs], 0).sum(0)
-        old_row = self.phi[old] - centre
+        offset = self.eta / inflation * jnp.where(is_kept[:, None], self.phi[runs], 0).sum(0)
+        old_row = self.phi[old] - offset
         without_old = information - inflation / (inflation + self.eta) * jnp.outer(old_row, old_row)
         covariance = jnp.linalg.inv(self.with_ridge(without_old))
-        rows = self.phi[members] - centre
+        rows = self.phi[members] - offset
         return members[(dot(rows, covariance) * rows).sum(1).argmax()]
 
 
@@ -195,7 +198,7 @@ def _find_split_plot(problem: _SplitPlotProblem, seed: Array, *, sizes: tuple[in
         functools.partial(_sweep, problem, is_real),
         lambda design: problem.loss(information(design)),
         n_sweeps=n_sweeps,
-        tolerance=least_gain(problem.phi),
+        tolerance=least_gain(like=problem.phi),  # a smaller gain may be rounding error
         uniforms_per_run=2,
     )
     best = designs[losses.argmin()]
@@ -217,7 +220,7 @@ def _search_size(problem: _SplitPlotProblem, n_plots: int, plot_size: int) -> tu
 def _random_starts(problem: _SplitPlotProblem, seed: Array, n_starts: int, n_plots: int, plot_size: int) -> Array:
     """Return designs, (starts, plots × size), in which each plot has a random setting and random runs with it."""
     n_settings, n_members = problem.members.shape
-    uniforms = hashed_uniforms(seed, 0, (n_starts, n_plots, plot_size + 1), problem.phi.dtype)
+    uniforms = hashed_uniforms(seed, stream=0, shape=(n_starts, n_plots, plot_size + 1), dtype=problem.phi.dtype)
     settings = uniform_integers(uniforms[..., :1], n_settings)
     member_numbers = uniform_integers(uniforms[..., 1:], n_members)
     return problem.members[settings, member_numbers].reshape(n_starts, -1)
@@ -227,6 +230,7 @@ def _sweep(problem: _SplitPlotProblem, is_real: Array, uniforms: Array, design: 
     """Improve each plot in turn, first its setting and then each run. Return the new design, (plots × size,).
 
     A run that is kicked takes a random candidate. If it is the first of its plot, the plot takes a random setting too.
+    `uniforms` has two random numbers for each run: one for that candidate, and one for that setting.
     """
     n_plots, plot_size = is_real.shape
     n_settings, n_members = problem.members.shape

@@ -63,7 +63,7 @@ def find_mixture(x: ArrayLike, *, share: float = 1.0) -> list[int]:
     distances = np.linalg.norm(sample - np.median(sample, axis=0), axis=1)
     sample = sample[distances.argsort()[: int(np.ceil(share * len(sample)))]]
     # A fixed sum is a direction with no variance, whose entries are equal for the components and zero elsewhere.
-    principal_directions = np.linalg.svd(sample - sample.mean(0), full_matrices=False)[2]
+    _, _, principal_directions = np.linalg.svd(sample - sample.mean(0), full_matrices=False)
     for direction in principal_directions[::-1][:3]:  # the three of least variance
         components = usable[direction / direction[np.abs(direction).argmax()] > 0.5]
         if _is_mixture(rows[:, components], share):
@@ -128,6 +128,7 @@ class Terms(Basis):
     codes: Any
     shift: Any
     coding: Any
+    # The schema that converts tables to numbers, or None if the inputs are arrays.
     input_schema: Schema | None = static(default=None)
 
     def __init__(
@@ -194,12 +195,12 @@ class Terms(Basis):
     def labels(self) -> list[str]:
         """Return each term's name. A term with a categorical column may have several features."""
 
-        def label(first: int, second: int) -> str:
+        def term_name(first: int, second: int) -> str:
             if second == CONSTANT:
                 return "constant" if first == CONSTANT else self.names[first]
             return f"{self.names[first]}²" if first == second else f"{self.names[first]} × {self.names[second]}"
 
-        return [label(*pair) for pair in self.pairs]
+        return [term_name(*pair) for pair in self.pairs]
 
     def term_of_each_feature(self) -> np.ndarray:
         """Return the position in `labels()` of each feature's term, (features,)."""
@@ -238,6 +239,7 @@ class Terms(Basis):
         return matrix
 
     def features(self, x: Array) -> Array:
+        """Return the terms' features at the inputs x, (n, features)."""
         return self._evaluate(x, jnp)
 
     def matrix(self, x: Table) -> np.ndarray:
@@ -252,7 +254,7 @@ class Terms(Basis):
         is_independent = np.zeros(matrix.shape[1], bool)
         for j, full_length in enumerate(np.linalg.norm(matrix, axis=0)):
             length = np.linalg.norm(remainder[:, j])
-            if length > 1e-6 * full_length:
+            if length > 1e-6 * full_length:  # a smaller remainder counts as rounding error
                 is_independent[j] = True
                 direction = remainder[:, j] / length
                 remainder -= np.outer(direction, direction @ remainder)
@@ -260,6 +262,7 @@ class Terms(Basis):
 
     @property
     def n_inputs(self) -> int:
+        """Return d, the number of input columns."""
         return len(self.names)
 
 
@@ -276,7 +279,7 @@ def _choose_terms(
     def varies(j: int) -> bool:
         if level_names := levels[j]:
             return len(level_names) > 1
-        return high[j] - low[j] > 1e-13 * max(-low[j], high[j])
+        return high[j] - low[j] > 1e-13 * max(-low[j], high[j])  # a smaller range is rounding error
 
     varying = [j for j in range(len(levels)) if varies(j) and j not in mixture]
     interacting = [] if model == "linear" else [j for j in varying if j not in additive]
