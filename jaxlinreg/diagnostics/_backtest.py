@@ -35,6 +35,7 @@ from ._replay import Estimator, FunctionFitter, ModelFitter, Picker, Replay, Rou
 
 # If `model` is a functools.partial of `fit`, these keywords of it go to `suggest` too.
 _SHARED_KEYWORDS = {"categorical", "key", "model", "additive", "missing"}
+#: This is the name under which the results hold random sampling.
 RANDOM = "random"
 #: This is a picker as the caller writes it: a criterion for `select`, or an aim for `suggest`.
 Picking: TypeAlias = CriterionLike | str
@@ -113,7 +114,7 @@ def backtest(
     """
     pickers = _pickers_by_name(criteria)
     y = aligned_by_index(y, "y", x)
-    model = for_table(model, x)
+    model = for_table(model, x)  # A kernel may name its columns, which are looked up in x.
     fit_keywords = model.keywords if isinstance(model, functools.partial) else {}
     has_classes = _has_classes(y, pickers, fit_keywords)
     labels = _class_labels(y) if has_classes else host_array(y, "y")
@@ -123,19 +124,20 @@ def backtest(
     fitter: ModelFitter | FunctionFitter
     if isinstance(model, Model):
         fitter = ModelFitter(model, center, trainable, width_spread)
-        data = read_labelled_rows(model._component, x, y, None)
+        data = read_labelled_rows(model._component, x, y)
         x, labels = np.asarray(data.x), np.asarray(data.y)
     elif callable(model):
         fitter = FunctionFitter(model, has_classes)
     else:
         raise TypeError(f"Expected a Model, or a function such as jaxlinreg.fit; got {type(model).__name__}.")
     inputs = x if has_names(x) else host_array(x, "x")
-    _check_rows(_missing_cells(x, fit_keywords.get("categorical")), labels, fit_keywords.get("missing") == "fill")
+    is_missing = _missing_cells(x, fit_keywords.get("categorical"))
+    _check_rows(is_missing, labels, takes_missing=fit_keywords.get("missing") == "fill")
     if not (0 <= test_fraction < 1 and 0 < top <= 1):
         raise ValueError(f"Expected test_fraction and top between 0 and 1; got {test_fraction} and {top}.")
     n = len(labels)
     n_labels, n_test = _schedule(n, initial, batch_size, rounds, test_fraction)
-    sign, objective = _search_objective(pickers, np.zeros(n) if has_classes else labels)
+    sign, sought_labels = _direction_of_search(pickers, np.zeros(n) if has_classes else labels)
 
     replay = Replay(
         inputs=inputs,
@@ -147,12 +149,13 @@ def backtest(
         initial=initial,
         batch_size=batch_size,
         rounds=rounds,
-        objective=objective,
+        sought_labels=sought_labels,
         sign=sign,
         top=top,
     )
     n_fits = as_count(repeats, "repeats", 2) * (1 + rounds * len(pickers))
     results = []
+    # `stage` shows the progress, and `collecting` silences the warnings.
     with stage("Replaying", n_fits), collecting(AssumptionWarning):
         for repeat in range(repeats):
             test, pool = np.split(np.asarray(jax.random.permutation(jax.random.fold_in(key, repeat), n)), [n_test])
@@ -196,7 +199,7 @@ def _has_classes(y: ArrayLike, pickers: dict[str, Picker], fit_keywords: Mapping
 def _class_labels(y: ArrayLike) -> np.ndarray:
     """Return each row's class, (n,), in the form in which `classify` predicts it."""
     classes = Classes.of(y)
-    if classes.threshold is not None:
+    if classes.threshold is not None:  # Only labels that allow several classes in a row have a threshold.
         raise ValueError("A backtest takes one class for each row, and y allows several. Replay one of them at a time.")
     return classes.array[classes.indicators(y).argmax(1)]
 
@@ -235,7 +238,7 @@ def _schedule(n: int, initial: int, batch_size: int, rounds: int, test_fraction:
     return n_labels, n_test
 
 
-def _search_objective(pickers: dict[str, Picker], labels: np.ndarray) -> tuple[int, np.ndarray]:
+def _direction_of_search(pickers: dict[str, Picker], labels: np.ndarray) -> tuple[int, np.ndarray]:
     """Return 1 if the pickers maximise or −1 if they minimise, and the labels of the output that they seek, (n,).
 
     If no picker is a search, the first output counts as maximised. Raise if the searches differ in their direction or
@@ -259,7 +262,8 @@ def _as_backtest(results: list[dict[str, list[RoundScore]]], n_labels: np.ndarra
     errors, best, hits = {}, {}, {}
     for name in results[0]:
         scores = np.array([curves[name] for curves in results], float)
-        errors[name], best[name], hits[name] = scores[..., 0], scores[..., 1], scores[..., 2].astype(int)
+        errors[name], best[name], hit_counts = np.moveaxis(scores, -1, 0)  # These are the fields of a RoundScore.
+        hits[name] = hit_counts.astype(int)
     relative, interval = _relative_to_random(errors)
     if has_classes:
         accuracy = {name: 1 - error for name, error in errors.items()}
@@ -276,7 +280,8 @@ def _relative_to_random(errors: dict[str, np.ndarray]) -> tuple[dict[str, np.nda
     for name, error in errors.items():
         log_ratios = np.log(error + tiny) - np.log(errors[RANDOM] + tiny)
         n_repeats = len(log_ratios)
-        margin = stdtrit(n_repeats - 1, 0.975) * log_ratios.std(0, ddof=1) / n_repeats**0.5
+        t_quantile = stdtrit(n_repeats - 1, 0.975)
+        margin = t_quantile * log_ratios.std(0, ddof=1) / n_repeats**0.5
         relative[name] = np.exp(log_ratios.mean(0))
         interval[name] = np.exp(log_ratios.mean(0)[:, None] + margin[:, None] * [-1, 1])
     return relative, interval

@@ -21,7 +21,7 @@ from .._runtime.types import ArrayLike
 from ..design._terms import CONSTANT, Terms, contrasts
 from ._whole_plots import WholePlotFit, plot_numbers
 
-MAX_TERMS = 2000
+_MAX_FEATURES = 2000
 
 
 @pytree
@@ -39,12 +39,12 @@ class Effects:
             are no residual degrees of freedom.
         intervals: 95% intervals from Student's t, (effects, 2).
         noise: the residuals' standard deviation. In a split plot it is that of the runs within a plot.
-        freedom: the degrees of freedom of `noise`.
+        freedom: the residual degrees of freedom, which are those of `noise`.
         lack_of_fit: F, its two degrees of freedom and its p-value, against the scatter of replicates. It is None if no
             replicates differ, or if the terms can fit every setting exactly.
         p_values: two-sided, from Student's t.
-        freedoms: the degrees of freedom of each effect's t. They differ from `freedom` only in a split plot, and are
-            NaN where an effect is not estimable.
+        freedoms: the degrees of freedom of each effect's t, (effects,). They all equal `freedom` except in a split
+            plot, and are NaN where an effect is not estimable.
         plot_noise: the standard deviation of the whole plots' shifts, or None if no plots were given. It is NaN where
             the runs cannot estimate it, and so are the standard errors that depend on it.
     """
@@ -56,6 +56,7 @@ class Effects:
     noise: float
     freedom: int
     lack_of_fit: tuple[float, int, int, float] | None
+    # These fields came later, so they have defaults for older callers. `effects` always sets the two arrays.
     p_values: np.ndarray = None  # type: ignore[assignment]
     freedoms: np.ndarray = None  # type: ignore[assignment]
     plot_noise: float | None = None
@@ -79,13 +80,12 @@ def effects(
     >>> jlr.diagnostics.effects(line, [[0.0], [0.0], [4.0], [4.0]], [1.0, 3.0, 9.0, 11.0]).estimates.round(3).tolist()
     [6.0, 2.0]
     """
-    from scipy.special import (
-        stdtr,
-        stdtrit,
-    )  # This is slow to import, and the command line always imports this package.
+    # These are the distribution function and the quantiles of Student's t. They are slow to import, and the command
+    # line always imports this package.
+    from scipy.special import stdtr, stdtrit
 
-    if terms.size() > MAX_TERMS:
-        raise ValueError(f"The model has {terms.size():,} terms; the limit for effects is {MAX_TERMS:,}.")
+    if terms.size() > _MAX_FEATURES:
+        raise ValueError(f"The model has {terms.size():,} features; the limit for effects is {_MAX_FEATURES:,}.")
     inputs, labels = _read_runs(terms, x, y)
     n = len(labels)
     plot_of_run = np.zeros(n, int) if plots is None else plot_numbers(aligned_by_index(plots, "plots", x), n)
@@ -96,38 +96,40 @@ def effects(
     estimates = combinations @ fit.coordinates
     misfit = fit.residuals @ fit.residuals
     residual_squares = settings.pure_error + misfit
-    freedom = n - len(fit.singular_values)
+    residual_freedom = n - len(fit.singular_values)
 
-    if plots is None or freedom == 0:
-        noise = (residual_squares / freedom) ** 0.5 if freedom else np.nan
+    if plots is None or residual_freedom == 0:
+        noise = (residual_squares / residual_freedom) ** 0.5 if residual_freedom else np.nan
         standard_errors = noise * np.linalg.norm(combinations, axis=1)
-        freedoms = np.full(len(names), float(freedom))
+        effect_freedoms = np.full(len(names), float(residual_freedom))
         plot_noise = None if plots is None else np.nan
     else:
         split_plot = WholePlotFit(
-            fit.left, fit.residuals, np.sqrt(settings.weights), settings.plots, residual_squares, freedom
+            fit.left, fit.residuals, np.sqrt(settings.weights), settings.plots, residual_squares, residual_freedom
         )
-        corrections, standard_errors, freedoms = split_plot.effects(combinations)
+        corrections, standard_errors, effect_freedoms = split_plot.effects(combinations)
         estimates = estimates + corrections
         noise, plot_noise = split_plot.deviations()
         # Differences between plots may be due to their random shifts, so lack of fit is judged within plots.
         misfit = max(split_plot.squares_within - settings.pure_error, 0)
         if split_plot.freedom_within:
-            freedom = split_plot.freedom_within
+            residual_freedom = split_plot.freedom_within
 
-    estimates, standard_errors, freedoms = np.where(is_estimable, [estimates, standard_errors, freedoms], np.nan)
+    estimates, standard_errors, effect_freedoms = np.where(
+        is_estimable, [estimates, standard_errors, effect_freedoms], np.nan
+    )
     with np.errstate(divide="ignore", invalid="ignore"):
-        p_values = 2 * stdtr(freedoms, -np.abs(estimates / standard_errors))
+        p_values = 2 * stdtr(effect_freedoms, -np.abs(estimates / standard_errors))
     return Effects(
         names=tuple(names),
         estimates=estimates,
         standard_errors=standard_errors,
-        intervals=estimates[:, None] + (stdtrit(freedoms, 0.975) * standard_errors)[:, None] * [-1, 1],
+        intervals=estimates[:, None] + (stdtrit(effect_freedoms, 0.975) * standard_errors)[:, None] * [-1, 1],
         noise=float(noise),
-        freedom=freedom,
-        lack_of_fit=_test_lack_of_fit(misfit, freedom, settings),
+        freedom=residual_freedom,
+        lack_of_fit=_test_lack_of_fit(misfit, residual_freedom, settings),
         p_values=p_values,
-        freedoms=freedoms,
+        freedoms=effect_freedoms,
         plot_noise=plot_noise,
     )
 
@@ -182,8 +184,8 @@ def _merge_replicates(x: np.ndarray, plots: np.ndarray, labels: np.ndarray, weig
     # Summing differences from one label keeps a large offset from costing digits.
     means = np.bincount(setting_of_run, weights * (labels - labels[0])) / total_weights + labels[0]
     pure_error = weights @ np.square(labels - means[setting_of_run])
-    n_repeats = len(labels) - len(distinct)
-    return _MergedRuns(distinct[:, :-1], distinct[:, -1].astype(int), total_weights, means, pure_error, n_repeats)
+    pure_freedom = len(labels) - len(distinct)
+    return _MergedRuns(distinct[:, :-1], distinct[:, -1].astype(int), total_weights, means, pure_error, pure_freedom)
 
 
 class _SvdFit(NamedTuple):
@@ -210,7 +212,7 @@ def _least_squares(terms: Terms, settings: _MergedRuns) -> _SvdFit:
     """Fit the terms to the settings' mean labels, by weighted least squares."""
     row_scales = np.sqrt(settings.weights)
     left, values, right = np.linalg.svd(terms.matrix(settings.x) * row_scales[:, None], full_matrices=False)
-    # The terms may hold their scales in float32, whose rounding must not add to the rank.
+    # The terms may hold their inputs' scales (`coding`) in float32, whose rounding must not add to the rank.
     tolerance = max(1e-9, 10 * np.finfo(terms.coding.dtype).eps)
     rank = int((values > tolerance * values[0]).sum())
     left, values, right = left[:, :rank], values[:rank], right[:rank].T
@@ -229,7 +231,7 @@ def _effect_combinations(terms: Terms, fit: _SvdFit) -> tuple[list[str], np.ndar
     right_by_term = np.split(fit.right, term_starts)
     projections = np.concatenate([matrix @ right for matrix, right in zip(matrices, right_by_term, strict=True)])
     squared_norms = np.concatenate([np.square(matrix).sum(1) for matrix in matrices])
-    is_estimable = np.square(projections).sum(1) > (1 - 1e-6) * squared_norms
+    is_estimable = np.square(projections).sum(1) > (1 - 1e-6) * squared_norms  # The margin is for rounding.
     return names, projections / fit.singular_values, is_estimable
 
 
@@ -244,32 +246,34 @@ def _effects_of_terms(terms: Terms) -> tuple[list[str], list[np.ndarray]]:
         if column == CONSTANT:
             return [""], np.ones((1, 1))
         name, levels = terms.names[column], terms.levels[column]
-        if levels:
+        if levels:  # `contrasts` maps the input's coefficients to one effect for each level.
             return [f"{name} = {level}" for level in levels], contrasts(len(levels))
         return [name], np.full((1, 1), 1 if column in terms.mixture else scales[input_of_scale.searchsorted(column)])
 
     names, matrices = [], []
     # Every term is the product of two inputs, either of which may be the constant.
-    for (first, second), label in zip(terms.pairs, terms.labels(), strict=True):
+    for (first, second), term_name in zip(terms.pairs, terms.labels(), strict=True):
         first_names, first_matrix = effects_of_input(first)
         second_names, second_matrix = effects_of_input(second)
-        if first == second:
-            names.append(label)
+        if first == second:  # The constant and a square each have one effect.
+            names.append(term_name)
         else:
             names += [" × ".join(filter(None, pair)) for pair in itertools.product(first_names, second_names)]
         matrices.append(np.kron(first_matrix, second_matrix))
     return names, matrices
 
 
-def _test_lack_of_fit(misfit: float, freedom: int, settings: _MergedRuns) -> tuple[float, int, int, float] | None:
+def _test_lack_of_fit(
+    misfit: float, residual_freedom: int, settings: _MergedRuns
+) -> tuple[float, int, int, float] | None:
     """Return F, its two degrees of freedom and its p-value, or None if the runs allow no such test.
 
-    `misfit` is the residual sum of squares less the pure error, and `freedom` the degrees of freedom of both together.
+    `misfit` is the residual sum of squares less the pure error, and `residual_freedom` is for both together.
     """
-    from scipy.special import fdtrc  # This is slow to import.
+    from scipy.special import fdtrc  # This is the upper tail of the F distribution. It is slow to import.
 
     pure_freedom = settings.pure_freedom
-    misfit_freedom = freedom - pure_freedom
+    misfit_freedom = residual_freedom - pure_freedom
     if pure_freedom > 0 and misfit_freedom > 0 and settings.pure_error > 0:
         ratio = float(misfit / misfit_freedom / (settings.pure_error / pure_freedom))
         return ratio, misfit_freedom, pure_freedom, float(fdtrc(misfit_freedom, pure_freedom, ratio))

@@ -29,6 +29,7 @@ from ._sensitivity import Curve, curves_along, inputs_with_curves, most_importan
 
 # This many inputs at most get a curve. With more inputs than this, the summary also omits the best levels.
 MAX_CURVES = 60
+# With more inputs than this, they are not ranked by importance.
 _MAX_RANKED_INPUTS = 256
 # For leave-one-out, a Gaussian process splits the runs into random parts of at most this many. If there are several
 # parts, each run is predicted from its own part alone, which overstates the error.
@@ -104,7 +105,8 @@ def findings(
     inputs = name_inputs(posterior, rows, x, names, levels, prefix="x")
     n_rows, n_inputs = len(rows), len(inputs.names)
     if posterior.model._classes is not None:
-        return _findings_of_classes(posterior, rows, np.asarray(labels_as_modelled(posterior, x, y)), name)
+        indicators = np.asarray(labels_as_modelled(posterior, x, y))
+        return _findings_of_classes(posterior, rows, indicators, name)
     labels = host_array(aligned_by_index(y, "y", x), "y").astype(float)
     if labels.shape != (n_rows,):
         raise ValueError(f"Expected y of shape ({n_rows},), one label for each row of x; got {labels.shape}.")
@@ -126,7 +128,7 @@ def findings(
         importances = permutation_importance(posterior, rows, inputs.columns)
         ranking = [(inputs.names[j], float(importances[j])) for j in most_important_first(importances)]
 
-    positions = inputs_with_curves(inputs)[:MAX_CURVES]
+    positions = inputs_with_curves(inputs)[:MAX_CURVES]  # These are positions among the inputs.
     if not curves:  # Those of the categorical inputs still give the best levels.
         positions = [j for j in positions if n_inputs <= MAX_CURVES and inputs.columns[j][0] in inputs.categories]
     found_curves = curves_along(posterior, inputs, positions)
@@ -147,13 +149,15 @@ def _findings_of_classes(posterior: Posterior | Process, x: np.ndarray, indicato
 
     # A copy of a run would give its class away, and cannot be told from a replicate, which often has the same class.
     # So all the runs at the same inputs are left out together.
-    left_out_means = _left_out_means(posterior, x, indicators, np.ones(len(x)), keys=x)
+    left_out_means = _left_out_means(posterior, x, indicators, weights=np.ones(len(x)), keys=x)
     fitted, left_out = is_right(predict_mean(posterior, x)), is_right(left_out_means)
     summary = {
         "Accuracy": f"{left_out.mean():.1%} (each run left out in turn)",
         "Commonest class": f"{indicators.mean(0).max():.1%} of the runs",
     }
-    return Findings(name, summary, np.ones(len(x)), fitted, left_out, None, [], [], has_classes=True)
+    return Findings(
+        name, summary, np.ones(len(x)), fitted, left_out, effects=None, ranking=[], curves=[], has_classes=True
+    )
 
 
 def _random_parts(posterior: Posterior | Process, n_rows: int) -> list[np.ndarray]:

@@ -24,9 +24,9 @@ def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.nda
     [3, 0, 1]
     """
     first_column = next(iter(columns_of(y, "y").values()))
-    labels = Labels.of(y, len(first_column))
+    labels = Labels.of(y, n=len(first_column))
     columns = labels.columns.astype(float)
-    goal = Goal.of(aim, require, labels)
+    goal = Goal.of(aim, require, labels)  # Its `aims` leave out the outputs that are only to be learned.
     if not goal.aims:
         raise ValueError('A front needs an aim other than "learn".')
     rows = np.flatnonzero(goal.mark_feasible(columns))

@@ -24,7 +24,7 @@ from ..kernels._core import KernelOfFeatures
 from ..tables import Schema
 from ..tables._cells import has_names, input_columns
 
-_MOST_ROWS = 10_000
+_MAX_SAMPLED_ROWS = 10_000
 
 
 class NamedInputs(NamedTuple):
@@ -54,7 +54,7 @@ def sampled_rows(belief: Belief, x: Table) -> np.ndarray:
     n = source.shape[0]
     if n == 0:
         raise ValueError("Expected x with at least one row, to show how the inputs vary; got none.")
-    positions = np.sort(stable_sample(np.ones(n, bool), _MOST_ROWS, 0))
+    positions = np.sort(stable_sample(np.ones(n, bool), _MAX_SAMPLED_ROWS, seed=0))
     rows = _as_matrix(source.take(positions))
     # A prediction would refuse a bad row too, but would name its place in a shuffled sample.
     is_bad = np.isinf(rows) if contains(component, lambda part: part.takes_missing) else ~np.isfinite(rows)
@@ -69,16 +69,18 @@ def labelled_rows(belief: SingleBelief) -> np.ndarray | None:
     if not isinstance(belief, Process):
         return None
     observed, added_mean = belief._observed, belief._added_mean
-    rows = np.asarray(observed.x)[np.asarray(observed.sqrt_precision) > 0]
+    is_used_slot = np.asarray(observed.sqrt_precision) > 0
+    rows = np.asarray(observed.x)[is_used_slot]
     if added_mean is not None and np.asarray(added_mean.dual).any():
         # With more labels than its Cholesky factor holds, a process keeps them all in a kernel expansion, its added
-        # mean. Of the rows in the factor, only those that came later then have residuals.
-        parts = [(added_mean.x, added_mean.dual), (observed.x, observed.residuals)]
-        rows = np.concatenate([np.asarray(x)[np.asarray(values).reshape(len(x), -1).any(1)] for x, values in parts])
+        # mean, whose coefficients are `dual`. Of the rows in the factor, only those that came later have residuals.
+        stores = [(added_mean.x, added_mean.dual), (observed.x, observed.residuals)]
+        rows = np.concatenate([np.asarray(x)[np.asarray(values).reshape(len(x), -1).any(1)] for x, values in stores])
     if len(rows) == 0:
         return None
     rows, component = _as_matrix(rows), component_of(belief)
-    for part, columns in _readers(component, rows.shape[1]):
+    # The stand-ins are the values that a `Filled` basis imputes, and the schema lists their columns as `optional`.
+    for part, columns in _parts_with_columns(component, rows.shape[1]):
         if isinstance(part, Filled) and (schema := component.input_schema) is not None and schema.optional:
             numeric = list(schema.positions(schema.optional) - set(schema.categories))
             is_stand_in = rows[:, columns] == np.asarray(part.values, rows.dtype)
@@ -88,6 +90,7 @@ def labelled_rows(belief: SingleBelief) -> np.ndarray | None:
 
 
 def _as_matrix(rows: np.ndarray) -> np.ndarray:
+    """Return the rows as they are, or raise if they are not (n, d)."""
     if rows.ndim != 2:
         raise ValueError(f"Expected a column for each input, (n, d); got rows of shape {rows.shape[1:]}.")
     return rows
@@ -95,8 +98,8 @@ def _as_matrix(rows: np.ndarray) -> np.ndarray:
 
 def middle_row(component: Component, n_columns: int) -> np.ndarray:
     """Return a typical row without any data, (d,): what the component fills gaps with or centres by, or else 1."""
-    row = np.ones(n_columns + 1)
-    for part, columns in reversed(list(_readers(component, n_columns))):
+    row = np.ones(n_columns + 1)  # The last entry takes the values for the flags of `Filled`, and is dropped.
+    for part, columns in reversed(list(_parts_with_columns(component, n_columns))):
         if isinstance(part, Filled):
             row[columns] = part.values
         elif isinstance(part, Rescaled):
@@ -118,7 +121,7 @@ def name_inputs(
     columns. A column that has no name is called by its position, after the `prefix`.
     """
     component, n_columns = component_of(belief), rows.shape[1]
-    schema = component.input_schema or Schema((), [None] * n_columns)
+    schema = component.input_schema or Schema(names=(), levels=[None] * n_columns)
     names_in_x = list(input_columns(x, "x")) if x is not None and has_names(x) else list(schema.names)
     if not names_in_x:
         names_in_x = [f"{prefix}{column}" for column in range(n_columns)]
@@ -128,10 +131,10 @@ def name_inputs(
     new_names = {} if names is None else dict(zip(names_in_x, names, strict=False))
 
     categories, logs = {}, []
-    for part, columns in _readers(component, n_columns):
-        if isinstance(part, Shares):
+    for part, columns in _parts_with_columns(component, n_columns):
+        if isinstance(part, Shares):  # This basis maps a Space's parameters to their ranges, some on a log scale.
             logs += columns[np.array(part.logs)].tolist()
-        # A kernel may take a column of plain numbers as codes.
+        # A kernel may take plain numbers as codes: `Coregion` for its tasks, and others in their `categorical` columns.
         coded = columns if isinstance(part, Coregion) else columns[list(getattr(part, "categorical", ()))]
         for column in coded[coded < n_columns].tolist():
             codes = np.unique(rows[:, column].astype(np.float32))
@@ -158,17 +161,19 @@ def _join_embeddings(column_names: list[str], embeddings: list[list[int]]) -> tu
     for columns in groups:
         name = column_names[columns[0]]
         if len(columns) > 1:
-            name = name.rpartition("[")[0] or name
+            stem, _, _ = name.rpartition("[")
+            name = stem or name
             if name in column_names:
                 name += "[:]"
         names.append(name)
     return names, groups
 
 
-def _readers(component: Component, n_columns: int) -> Iterator[tuple[Component, np.ndarray]]:
+def _parts_with_columns(component: Component, n_columns: int) -> Iterator[tuple[Component, np.ndarray]]:
     """Yield each part whose inputs are the caller's own columns, with their positions, and the outermost first.
 
-    A flag that `Filled` adds is none of the caller's columns, and is given the position `n_columns`.
+    A *part* is the component, or a basis or kernel inside it. A flag that `Filled` adds to mark a missing value is none
+    of the caller's columns, and is given the position `n_columns`.
     """
 
     def visit(part: Component, columns: np.ndarray) -> Iterator[tuple[Component, np.ndarray]]:
@@ -182,10 +187,12 @@ def _readers(component: Component, n_columns: int) -> Iterator[tuple[Component, 
         elif isinstance(part, KernelOfFeatures):
             steps = list(visit(part.basis, columns))
             yield from steps
+            # The inner kernel sees the caller's own columns only if the basis merely selects, encodes or fills them.
             if all(type(step) in (Columns, Encoded, Filled, Identity) for step, _ in steps):
-                yield from visit(part.kernel, steps[-1][1])
+                _, innermost_columns = steps[-1]
+                yield from visit(part.kernel, innermost_columns)
         elif isinstance(part, Composite):
-            for reader in part._input_parts:
-                yield from visit(reader, columns)
+            for inner in part._input_parts:
+                yield from visit(inner, columns)
 
     return visit(component, np.arange(n_columns))

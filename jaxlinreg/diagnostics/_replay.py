@@ -50,8 +50,9 @@ class RoundFit(NamedTuple):
 class ModelFitter:
     """A way to fit in each round: tune the caller's Model from its initial hyperparameters, and condition it.
 
-    `converged` gains an entry for each tuning. With `center`, each fit subtracts the mean of its labels. `trainable`
-    and `width_spread` are passed to `tune`.
+    `converged` gains an entry for each tuning. With `center`, each fit subtracts the mean of its labels, so its belief
+    predicts centred labels. `tune` gets `trainable`, which names the hyperparameters to tune, and `width_spread`, which
+    says how far the length scales may stray from their initial proportions.
     """
 
     model: Model
@@ -65,12 +66,12 @@ class ModelFitter:
         x = rows_of(inputs, rows)
         offset = y.mean(0) if self.center else np.zeros(y.shape[1:], y.dtype)
         # Exact copies of a row would drive the tuned noise to zero, so tuning uses only the first of each.
-        first_copies = np.unique(np.column_stack([x.reshape(len(x), -1), y]), return_index=True, axis=0)[1]
+        _, first_copies = np.unique(np.column_stack([x.reshape(len(x), -1), y]), return_index=True, axis=0)
         is_first_copy = np.isin(np.arange(len(x)), first_copies)
         options: dict[str, Any] = {"trainable": self.trainable, "width_spread": self.width_spread}
-        # A range of the labels does not hold once they are centred.
+        # A model clips its predictions to any `_label_range`, which does not hold once the labels are centred.
         model = replace(self.model, _label_range=None) if self.center else self.model
-        with collecting(ConvergenceWarning):
+        with collecting(ConvergenceWarning):  # These are held back, for `warn_if_unconverged` to sum up.
             tuned = tune(model, x, y - offset, sample_weight=is_first_copy, **options)
         self.converged.append(bool(tuned.converged))
         return RoundFit(condition(tuned.model, x, y - offset), offset)
@@ -95,7 +96,7 @@ class FunctionFitter:
     def fit(self, inputs: Any, rows: np.ndarray, y: np.ndarray, pool: np.ndarray) -> RoundFit:
         """Fit the labels y at these rows of the inputs. `pool` holds the positions of the candidates."""
         options = {"classes": True} if self.has_classes else {}
-        return RoundFit(self.function(rows_of(inputs, rows), y, pool=rows_of(inputs, pool), **options), 0)
+        return RoundFit(self.function(rows_of(inputs, rows), y, pool=rows_of(inputs, pool), **options), offset=0)
 
 
 class RoundScore(NamedTuple):
@@ -123,9 +124,9 @@ class Replay:
         initial: the number of random rows that are labelled at the start.
         batch_size: the number of rows that are labelled in each round.
         rounds: the number of rounds.
-        objective: the labels of the output that a search optimises, (n,).
-        sign: 1 if the search maximises the objective, and −1 if it minimises.
-        top: the fraction of the pool, with the best objective, whose rows count as hits.
+        sought_labels: the labels of the output whose highest or lowest value a search seeks, (n,).
+        sign: 1 if the search maximises them, and −1 if it minimises.
+        top: the fraction of the pool, with the best of those labels, whose rows count as hits.
     """
 
     inputs: Any
@@ -137,7 +138,7 @@ class Replay:
     initial: int
     batch_size: int
     rounds: int
-    objective: np.ndarray
+    sought_labels: np.ndarray
     sign: int
     top: float
 
@@ -145,7 +146,7 @@ class Replay:
         self, pickers: dict[str, Picker], pool: np.ndarray, test: np.ndarray, repeat: int
     ) -> dict[str, list[RoundScore]]:
         """Return each picker's scores before the first round and after every round. The pool is in random order."""
-        utility = self.sign * self.objective[pool]
+        utility = self.sign * self.sought_labels[pool]
         is_top = utility >= np.quantile(utility, 1 - self.top)
 
         def score(chosen: np.ndarray, error: float) -> RoundScore:
@@ -158,7 +159,7 @@ class Replay:
             chosen, get_fit = np.arange(self.initial), first_fit
             curve = [score(chosen, first_error)]
             for step in range(self.rounds):
-                batch = self._next_batch(picker, get_fit, pool, chosen, repeat * self.rounds + step)
+                batch = self._next_batch(picker, get_fit, pool, chosen, round_number=repeat * self.rounds + step)
                 chosen = np.append(chosen, batch)
                 get_fit, error = self._evaluate(pool[chosen], pool, test)
                 curve.append(score(chosen, error))
@@ -205,7 +206,7 @@ class Replay:
         belief = get_fit().belief
 
         def best_prediction(sign: int) -> float:
-            output_belief = one_output(belief, picker.output, type(picker).__name__)
+            output_belief = one_output(belief, picker.output, caller=type(picker).__name__)
             return sign * float((sign * np.asarray(predict_mean(output_belief, runs))).max())
 
         # The criterion is brought up to date. It may call best_prediction(1) for the highest prediction at the labelled

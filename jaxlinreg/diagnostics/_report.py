@@ -25,6 +25,9 @@ _FRAME_WIDTH = _WIDTH - _LEFT_MARGIN - _TOP_AND_RIGHT_MARGIN
 _FRAME_HEIGHT = _HEIGHT - _BOTTOM_MARGIN - _TOP_AND_RIGHT_MARGIN
 _FRAME_BOTTOM = _HEIGHT - _BOTTOM_MARGIN
 _MAX_DOTS = 1000
+# A level's box is this wide on each side of its position, and the axis leaves a little more room. Levels are 1 apart.
+_BOX_HALF_WIDTH = 0.3
+_BOX_ROOM = 0.4
 # An axis has room for the names of this many levels, with this many characters in all. Otherwise they are numbered.
 _MAX_NAMED_LEVELS = 5
 _MAX_LEVEL_CHARACTERS = 40
@@ -101,8 +104,8 @@ def _table_of_inputs(findings: Findings) -> _InputTable:
     for name, estimate, error, interval, p_value in zip(
         effects.names, effects.estimates, effects.standard_errors, effects.intervals, effects.p_values, strict=True
     ):
-        effect = "not determined" if math.isnan(estimate) else _format_number(estimate, error)
-        low, high = (_format_number(end, error) for end in interval)
+        effect = "not determined" if math.isnan(estimate) else _format_number(estimate, spread=error)
+        low, high = (_format_number(end, spread=error) for end in interval)
         rows.append([name, effect, _format_number(error, digits=3), low, high, _format_number(p_value, digits=3)])
     title = "Effects by least squares: per unit about the middle of the range, or against the mean of the levels"
     return _InputTable(title, ["Term", "Effect", "Std. error", "95% low", "95% high", "p"], rows)
@@ -117,7 +120,7 @@ def _format_number(value: float, spread: float = math.nan, digits: int = 4) -> s
         return ""
     if 0 < spread < abs(value) < math.inf:
         digits = max(digits, math.ceil(math.log10(abs(value) / spread)) + 3)
-    return f"{value:.{min(digits, 16)}g}"
+    return f"{value:.{min(digits, 16)}g}"  # float64 holds about 16 digits.
 
 
 def _html_section(findings: Findings) -> str:
@@ -179,7 +182,7 @@ def _curve_figure(curve: Curve, y: np.ndarray, response_name: str) -> str:
     """Draw the labels y against one input, with the prediction and its 95% interval."""
     low, high = curve.interval
     # A level is drawn as a box around its position, which needs room on either side.
-    x_values = np.concatenate([curve.grid - 0.4, curve.grid + 0.4]) if curve.levels else curve.grid
+    x_values = np.concatenate([curve.grid - _BOX_ROOM, curve.grid + _BOX_ROOM]) if curve.levels else curve.grid
     plot = _SvgPlot(x_values, np.concatenate([y, low, high]), curve.name, response_name)
     has_value = ~np.isnan(curve.x)
     plot.add_dots(curve.x[has_value], y[has_value])
@@ -189,7 +192,7 @@ def _curve_figure(curve: Curve, y: np.ndarray, response_name: str) -> str:
         return plot.as_html(curve.name)
 
     for position, mean, bottom, top in zip(curve.grid, curve.mean, low, high, strict=True):
-        left, right = position - 0.3, position + 0.3
+        left, right = position - _BOX_HALF_WIDTH, position + _BOX_HALF_WIDTH
         plot.add_path("band", [left, right, right, left], [bottom, bottom, top, top])
         plot.add_path("line", [left, right], [mean, mean])
     named_ticks = [(position, curve.levels[int(position)]) for position in curve.grid]
@@ -216,6 +219,7 @@ class _SvgPlot:
         ]
 
     def _svg_x(self, x: float) -> float:
+        """Return the SVG coordinate of a value on the horizontal axis."""
         low, high = self.x_range
         return round(_LEFT_MARGIN + (x - low) / (high - low) * _FRAME_WIDTH, 1)
 
@@ -271,4 +275,4 @@ def _round_ticks(low: float, high: float) -> list[tuple[float, str]]:
     step = next(power * multiple for multiple in (1, 2, 5, 10) if (high - low) / (power * multiple) <= 5)
     values = step * np.arange(math.ceil(low / step), high / step)
     # Adding zero turns −0.0 into 0.0, which prints with no sign. A spread of 100 steps gives the digits for one step.
-    return [(value, _format_number(value + 0, 100 * step)) for value in values]
+    return [(value, _format_number(value + 0, spread=100 * step)) for value in values]
