@@ -58,7 +58,7 @@ class Gaussian:
 
 def _is_symmetric_with_no_negative_variance(covariance: Array) -> Array:
     """Say whether no variance is negative, and |Σᵢⱼ − Σⱼᵢ| ≤ ε^(1/3) √(Σᵢᵢ Σⱼⱼ) throughout, for machine epsilon ε."""
-    # A negative variance gives NaN here, which fails the comparison.
+    # The tolerance is a loose allowance for rounding. A negative variance gives NaN here, which fails the comparison.
     std = jnp.sqrt(lax.stop_gradient(jnp.diagonal(covariance)))
     return (jnp.abs(covariance - covariance.T) <= epsilon(covariance) ** (1 / 3) * std * std[:, None]).all()
 
@@ -124,13 +124,14 @@ def fit(samples: ArrayLike) -> Gaussian:
         """Return the first two moments about `origin`, as a pair, and the position of the first non-finite row."""
 
         def sums_of_chunk(rows: Array, is_new: Array | None) -> Any:
+            """Return this chunk's share of the two moments, and True at each row that is not finite."""
             offsets = rows.astype(dtype) - origin
             if is_new is not None:  # The last chunk may overlap the previous one, whose rows must not count twice.
                 offsets = jnp.where(is_new[:, None], offsets, 0)
             return (offsets.sum(0) / n, crossprod(offsets, offsets) / n), ~jnp.isfinite(rows).all(1)
 
-        # m is the size of a row, and () means that there are no device axes to sum over.
-        return sum_rows(sums_of_chunk, samples, m, ())
+        # The rows are not split among devices, so there are no device axes to sum over.
+        return sum_rows(sums_of_chunk, samples, row_size=m, axes=())
 
     # This is the corrected two-pass algorithm, which keeps its digits when the samples lie far from zero.
     (mean, _), bad_row = moments_about(jnp.zeros(m, dtype))
@@ -225,9 +226,9 @@ def _read_system(
     if a.shape[1] != len(mean):
         raise ValueError(f"Expected a of shape (p, {len(mean)}), to match the prior; got {a.shape}.")
     if noise.ndim < 2:
-        noise = jnp.diag(broadcast_to_length(noise, len(a), "noise_covariance", "row of a", a.dtype))
+        noise = jnp.diag(broadcast_to_length(noise, len(a), "noise_covariance", unit="row of a", dtype=a.dtype))
     # b + noise is a Gaussian, whose constructor checks the noise's covariance.
-    offset = Gaussian(broadcast_to_length(b, len(a), "b", "row of a", a.dtype), noise)
+    offset = Gaussian(broadcast_to_length(b, len(a), "b", unit="row of a", dtype=a.dtype), noise)
     return _LinearGaussianSystem(mean, covariance, a, offset.mean, offset.covariance)
 
 
@@ -270,12 +271,13 @@ def linear_posterior(
     design = whiten(noise_factor, dot(prior_factor, a.T)).T
     residual = whiten(noise_factor, y - b - dot(a, mean))
     # The penalty is the prior of z, with precision 1 and mean 0. The rows of `design` are the features, so the feature
-    # map that `solve` gets is the identity.
-    ridge = Penalty(jnp.ones_like(mean), None, jnp.zeros_like(mean)[:, None])
-    solution = solve(lambda chunk: chunk, LabelledRows(design, residual, None), ridge, ())
+    # map that `solve` gets is the identity. No device axes split those rows.
+    penalty = Penalty(ridge=jnp.ones_like(mean), root=None, mean=jnp.zeros_like(mean)[:, None])
+    solution = solve(lambda chunk: chunk, LabelledRows(x=design, y=residual, weight=None), penalty, axes=())
     solution.status.report()
 
     # The posterior of z is then mapped back to x. `solution.factor` is the Cholesky factor of z's posterior precision.
     covariance_root = whiten(solution.factor, prior_factor.T)
-    posterior_mean = mean + dot(solution.mean[:, 0], prior_factor)
+    z_mean = solution.mean[:, 0]  # The solver has a column for each output, and here there is one.
+    posterior_mean = mean + dot(z_mean, prior_factor)
     return solution.status.poison(_symmetrised_gaussian(posterior_mean, dot(covariance_root, covariance_root.T)))

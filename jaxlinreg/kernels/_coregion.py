@@ -40,14 +40,16 @@ class Coregion(InnerProductKernel):
     loadings: Array
     variances: Array
 
+    # `tune` trains both arrays by default, and the variances in log space.
     positive = ("variances",)
     tuned = ("loadings", "variances")
+    # This has the library call `_check_values` on inputs that are not traced.
     _has_known_values = True
 
     def __init__(
         self, n_tasks: int, rank: int = 1, *, loadings: ArrayLike | None = None, variances: ArrayLike | None = None
     ) -> None:
-        n_tasks, rank = as_count(n_tasks, "n_tasks", 1), as_count(rank, "rank", 1)
+        n_tasks, rank = as_count(n_tasks, "n_tasks", minimum=1), as_count(rank, "rank", minimum=1)
         if not rank <= n_tasks <= MAX_TASKS:
             raise ValueError(f"Expected rank <= n_tasks <= {MAX_TASKS}; got rank {rank} and n_tasks {n_tasks}.")
         if loadings is None:
@@ -65,10 +67,11 @@ class Coregion(InnerProductKernel):
         assign(self, n_tasks=n_tasks, rank=rank, loadings=loadings, variances=variances)
 
     def _check_values(self, x: Array, name: str) -> None:
+        """Raise if x holds a code that is not a task's. `name` is what the message calls x."""
         self._check_one_column(x)
         if len(x) == 0:
             return
-        codes = distinct_values(x, 0)
+        codes = distinct_values(x, column=0)
         # A code that is not finite is reported with its row, as for any kernel.
         wrong = np.setdiff1d(codes[np.isfinite(codes)], np.arange(self.n_tasks))
         if len(wrong):
@@ -78,8 +81,9 @@ class Coregion(InnerProductKernel):
             )
 
     def _check_levels(self, levels: list[tuple[str, ...] | None]) -> None:
+        """Raise if the column's levels are text, and are not one for each task. A column of numbers has None."""
         # A text level's code is its place among the levels, so it would change if some were missing.
-        names = levels[0]
+        names = levels[0]  # This kernel takes one column.
         if names and len(names) != self.n_tasks and not all(name.isdecimal() for name in names):
             raise ValueError(
                 f"This Coregion has {self.n_tasks} tasks, and its column has {list(names)}. The first table that the "

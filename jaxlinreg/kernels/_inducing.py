@@ -6,7 +6,8 @@ small number added to that matrix's diagonal. Away from the centres the squared 
 *residual variance*. A few random Fourier features supply that variance, and at a labelled row it counts as noise, as in
 `basis.SparseMatern`. `to_weights` uses this basis to turn a Gaussian process into a Bayesian linear regression.
 
-In shapes, n counts rows, c centres, and d the entries of a flattened row.
+A `PreparedKernel` works in two steps: `embed` does what depends on one row alone, and `between` and `variances` take
+those `Embedded` rows. In shapes, n counts rows, c centres, and d the entries of a flattened row.
 """
 
 import jax.numpy as jnp
@@ -57,6 +58,7 @@ class Inducing(Composite, Basis):
         return cls(kernel, centers, unit, frequencies)
 
     def features(self, x: Array) -> Array:
+        """Return the Nyström features and then the Fourier features, (n, c + 64)."""
         return self.prepare(working_dtype(x)).features(x)
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
@@ -64,6 +66,11 @@ class Inducing(Composite, Basis):
         return self.kernel._probe(x, anchors, dtype)
 
     def prepare(self, dtype: np.dtype) -> Basis:
+        """Factorise the centres' kernel matrix once, and return a basis with the same features that reuses the factor.
+
+        The result is a `Factored`, which keeps k(x, centres) and R⁻¹ (its `root`) apart. It scales the Fourier features
+        (its `waves`) to the residual variance, less a `slack` that offsets the nugget. No `plain` features come first.
+        """
         kernel = PreparedKernel.of(self.kernel, dtype)
         embedded_centers = kernel.embed(self.centers)
         n_centers = len(self.centers)
@@ -89,6 +96,7 @@ def _variance_unit(kernel: PreparedKernel, centers: Array) -> Array:
     embedded = kernel.embed(centers)
     # The nugget is a fixed fraction of the unit. Duplicate centres have equal rounding errors, which add up and could
     # exceed the nugget. So the margin rises above 1 once more than 1/32 of the centres coincide, to at most 8.
+    # Both numbers are empirical.
     margin = jnp.clip(32 * _largest_share_of_copies(kernel.between(embedded, embedded)), 1, 8)
     unit = lax.stop_gradient(margin * kernel.variances(embedded).max())
     return jnp.where(unit > 0, unit, 1)
@@ -111,7 +119,7 @@ def _draw_frequencies(centers: Array, dtype: np.dtype) -> Array:
     std = jnp.where(rows.std(0) > 0, rows.std(0), 1)
     squared_distances = lax.map(lambda row: squared_norms((rows - row) / std), rows[-_CENTERS_FOR_SPACING:])
     squared_to_nearest = jnp.where(squared_distances > 0, squared_distances, jnp.inf).min(1)
-    spacing = jnp.sqrt(jnp.median(squared_to_nearest)).clip(1e-3, 1e3)
+    spacing = jnp.sqrt(jnp.median(squared_to_nearest)).clip(1e-3, 1e3)  # It is infinite if all the centres coincide.
     # Each frequency gives two features, a sine and a cosine.
     normals = np.random.RandomState(0).normal(size=(rows.shape[1], _N_FOURIER_FEATURES // 2)).astype(dtype)
     return normals / (jnp.pi * spacing * std[:, None])
@@ -168,13 +176,14 @@ def with_synthetic_centers(x: Array, is_real: Array) -> Array:
     n_centers = max(len(x), _FEWEST_CENTERS)
     rows = x.reshape(len(x), -1)
     uniforms = np.random.RandomState(0).random_sample((3, n_centers, rows.shape[1])).astype(np.float32)
+    for_start, for_end, fraction = uniforms
     real_rows_first = jnp.argsort(~is_real)
 
     def draw_real_entries(uniform: np.ndarray) -> Array:
         draws = (uniform * is_real.sum()).astype(jnp.int32)
-        return jnp.take_along_axis(rows, real_rows_first[draws], 0)
+        return jnp.take_along_axis(rows, real_rows_first[draws], axis=0)
 
-    start, end, fraction = draw_real_entries(uniforms[0]), draw_real_entries(uniforms[1]), uniforms[2]
+    start, end = draw_real_entries(for_start), draw_real_entries(for_end)
     is_whole = ((rows == jnp.round(rows)) | jnp.isnan(rows)).all(0)
     synthetic = jnp.where(is_whole, start, (start + fraction * (end - start)).astype(x.dtype))
     n_appended = n_centers - len(x)

@@ -29,7 +29,7 @@ from .._linalg.algebra import dot, inner_products, squared_norms
 _WIDE_SHARE = 0.25
 # A scale's logarithm is clipped to ± this, so that phases stay finite.
 _LARGEST_LOG_SCALE = 20.0
-# For `Tanimoto`, log t has a logistic distribution with this centre and scale. It suits 1 to 2,000 set bits best.
+# For `Tanimoto`, log t has a logistic distribution with this centre and spread. It suits 1 to 2,000 set bits best.
 _TANIMOTO_CENTRE = -4.0
 _TANIMOTO_SPREAD = 1.5
 
@@ -38,7 +38,7 @@ class FeatureRequest(NamedTuple):
     """The key from which to draw random features, their number m, and the real type to compute in."""
 
     key: Array
-    count: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]  # This hides the tuple's method `count`.
     dtype: np.dtype
 
     def split(self, n_parts: int) -> list["FeatureRequest"]:
@@ -65,7 +65,7 @@ class Scales(NamedTuple):
 
 
 #: The mixture that is one Gaussian kernel.
-GAUSSIAN = Scales(1.0, 0.0)
+GAUSSIAN = Scales(values=1.0, log_weights=0.0)
 
 
 def gamma_scales(request: FeatureRequest, shape: Array, power: float) -> Scales:
@@ -75,7 +75,8 @@ def gamma_scales(request: FeatureRequest, shape: Array, power: float) -> Scales:
     a Weibull distribution, whose quantiles have a closed form, and whose logarithm is spread 1.6 times as widely.
     """
     exponentials = -jnp.log(request.quantiles())
-    # The variance of log g is about 1/shape + 1/shape².
+    # Under the gamma, log g has a variance of about 1/shape + 1/shape². The logarithm of an exponential has a standard
+    # deviation of π/√6, and 1.25 times that is the 1.6 above.
     log_g = jnp.log(exponentials) * 1.25 * jnp.sqrt(1 + shape) / shape
     # These are the log densities of log g, under the gamma distribution and under the Weibull, less their constants.
     wanted = shape * (log_g - jnp.expm1(jnp.minimum(log_g, 2 * _LARGEST_LOG_SCALE)))
@@ -99,6 +100,7 @@ def normals_by_value(request: FeatureRequest, rows: Array) -> Array:
     """Return m standard normals for each row, (n, m), which depend only on the key and on the row's float32 values."""
 
     def for_hash(words: Array) -> Array:
+        """Return the normals of the row whose hash is these two 32-bit words."""
         return request._replace(key=jax.random.fold_in(jax.random.fold_in(request.key, words[0]), words[1])).normals()
 
     return jax.vmap(for_hash)(jnp.asarray(hashes_of(lax.stop_gradient(rows).astype(jnp.float32))))
@@ -108,7 +110,8 @@ def _waves(request: FeatureRequest, phases: Array) -> Array:
     """Return exp(i · phases), (n, m), with a random phase added to each feature so that its mean is zero."""
     offsets = jax.random.uniform(request.key, (request.count,), jnp.float32).astype(request.dtype)
     turns = phases / (2 * jnp.pi) + offsets
-    return lax.complex(_sine_of_turns(turns + 0.25), _sine_of_turns(turns))
+    cosines, sines = _sine_of_turns(turns + 0.25), _sine_of_turns(turns)
+    return lax.complex(cosines, sines)
 
 
 def _sine_of_turns(turns: Array) -> Array:
@@ -131,11 +134,11 @@ def fourier_features(
     has a frequency of its own.
     """
     for_numbers, for_offsets, *for_categories = request.split(2 + len(categorical))
-    width = broadcast_to_length(jnp.asarray(width), x.shape[1], "width", "input", request.dtype)
+    width = broadcast_to_length(jnp.asarray(width), x.shape[1], "width", unit="input", dtype=request.dtype)
     numeric = np.setdiff1d(np.arange(x.shape[1]), categorical)
     z, log_weights = _heavy_tailed_normals(for_numbers, len(numeric))
-    offsets = x - jnp.nan_to_num(origin, posinf=0, neginf=0)
-    phases = inner_products((offsets / width)[:, numeric], z)
+    from_origin = x - jnp.nan_to_num(origin, posinf=0, neginf=0)
+    phases = inner_products((from_origin / width)[:, numeric], z)
     for column, for_column in zip(categorical, for_categories, strict=True):
         phases += normals_by_value(for_column, x[:, column]) / width[column]
     # Weights that average 1 make each row's variance exact.
@@ -168,4 +171,5 @@ def tanimoto_features(request: FeatureRequest, x: Array) -> Array:
     waves = _waves(for_offsets, dot(x, for_frequencies.normals(x.shape[1]).T) * jnp.sqrt(t))
     # Rows of zeros are alike, and unlike all the others. A wave with no amplitude or linear factor gives them that.
     features = jnp.where(squared_lengths == 0, 1, amplitudes * random_projections(for_linear, x)) * waves
+    # Scaling each row to a mean square of 1 makes its variance exact, and removes the weights' unknown constant.
     return features * lax.rsqrt((features * features.conj()).real.mean(1, keepdims=True))

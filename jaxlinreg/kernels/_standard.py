@@ -1,7 +1,9 @@
 """The standard covariance functions, and `Composed`, which applies a kernel to the features of a basis.
 
 Each is a `TwoStepKernel`: `_embed` does the work that depends on one row alone, `_between` gives the covariance of
-embedded rows, and `_variances` gives the variance of each. Inputs have n rows and d columns.
+embedded rows, and `_variances` gives the variance of each. `_random_features` gives complex features whose products
+average to the kernel, for drawing functions, with phases measured from the embedded row `origin`. Inputs have n rows
+and d columns.
 """
 
 import math
@@ -29,6 +31,7 @@ class _Correlation(TwoStepKernel):
     """A correlation function, which is a kernel with k(x, x) = 1."""
 
     def _variances(self, a: Array, dtype: np.dtype) -> Array:
+        """Return 1 for each row."""
         return jnp.ones(len(a), dtype)
 
 
@@ -44,9 +47,11 @@ class _Stationary(_Correlation):
 
     @property
     def n_inputs(self) -> int | None:
+        """Return the number of widths, or None if one scalar serves any number of columns."""
         return len(self.width) if jnp.ndim(self.width) else None
 
     def _squared_distances(self, a: Array, b: Array) -> Array:
+        """Return ‖(a − b) / width‖² for each pair of rows. The class's name is for an error message."""
         return scaled_squared_distances(a, b, jnp.asarray(self.width), type(self).__name__)
 
 
@@ -66,9 +71,11 @@ class SquaredExponential(_Stationary):
         assign(self, width=as_parameter(width, "width", ndim=(0, 1), must_be="positive"))
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
-        return matern(self._squared_distances(a, b), math.inf)
+        """Return exp(−r²/2), which is the Matérn kernel of infinite smoothness."""
+        return matern(self._squared_distances(a, b), nu=math.inf)
 
     def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        """Return Fourier features with normal frequencies."""
         return fourier_features(request, a, origin, self.width, GAUSSIAN)
 
 
@@ -86,6 +93,7 @@ class RationalQuadratic(_Stationary):
     width: Array
     shape: Array
 
+    # `tune` trains both by default, in log space.
     positive = tuned = ("width", "shape")
 
     def __init__(self, width: ArrayLike, shape: ArrayLike = 1.0) -> None:
@@ -96,11 +104,12 @@ class RationalQuadratic(_Stationary):
         )
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        """Return the kernel as a Gaussian one, at the squared distance 2 · shape · log(1 + r² / (2 · shape))."""
         shape = self.shape.astype(dtype)
-        # This is exp(−r²/2) at an effective squared distance.
-        return matern(2 * shape * jnp.log1p(self._squared_distances(a, b) / (2 * shape)), math.inf)
+        return matern(2 * shape * jnp.log1p(self._squared_distances(a, b) / (2 * shape)), nu=math.inf)
 
     def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        """Return the Fourier features of Gaussian kernels whose squared inverse widths have a gamma distribution."""
         for_scales, for_waves = request.split(2)
         scales = gamma_scales(for_scales, self.shape.astype(request.dtype), power=0.5)
         return fourier_features(for_waves, a, origin, self.width, scales)
@@ -137,11 +146,13 @@ class Matern(_Stationary):
         )
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        """Return the covariance at the distances over both the numeric and the categorical columns."""
         if max(self.categorical, default=-1) >= a.shape[1]:
             raise ValueError(f"Expected positions below {a.shape[1]} in categorical; got {max(self.categorical)}.")
         return matern(mixed_squared_distances(a, b, jnp.asarray(self.width), self.categorical), self.nu)
 
     def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        """Return the Fourier features of Gaussian kernels whose squared widths have a gamma distribution."""
         for_scales, for_waves = request.split(2)
         scales = GAUSSIAN
         if self.nu < math.inf:
@@ -166,6 +177,7 @@ class Periodic(_Correlation):
     period: Array
     width: Array
 
+    # `tune` trains both by default, in log space. This width is not in an input's units, so it is not among `widths`.
     positive = tuned = ("period", "width")
 
     def __init__(self, period: ArrayLike, width: ArrayLike) -> None:
@@ -177,21 +189,23 @@ class Periodic(_Correlation):
 
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
         """Map each input onto a unit circle, (n, 2d). The periodic kernel is the Gaussian kernel of these points."""
-        period = broadcast_to_length(self.period, x.shape[1], "period", "input", dtype)
+        period = broadcast_to_length(self.period, x.shape[1], "period", unit="input", dtype=dtype)
         # The remainder is exact, so inputs many periods from zero keep their phase.
         angles = 2 * jnp.pi * jnp.fmod(x, period) / period
         # Without the barrier, the compiler could compute the sines again for every pair of rows.
         return lax.optimization_barrier(jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1))
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        """Return the Gaussian kernel of the points on the circles."""
         return matern(mixed_squared_distances(a, b, self._widths_on_circles(a), categorical=()), nu=math.inf)
 
     def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        """Return the Gaussian kernel's Fourier features of the points on the circles."""
         return fourier_features(request, a, origin, self._widths_on_circles(a), GAUSSIAN)
 
     def _widths_on_circles(self, a: Array) -> Array:
         """Return a width for each column of the embedded rows a."""
-        return jnp.tile(broadcast_to_length(self.width, a.shape[1] // 2, "width", "input", a.dtype), 2)
+        return jnp.tile(broadcast_to_length(self.width, a.shape[1] // 2, "width", unit="input", dtype=a.dtype), 2)
 
 
 @pytree
@@ -203,12 +217,14 @@ class Tanimoto(_Correlation):
     """
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        """Return the intersection over the union, for each pair of rows."""
         intersection = dot(a, b.T)
         union = squared_norms(a)[:, None] + squared_norms(b) - intersection
         # The divisor is replaced too, since a division by zero in the unused branch would make the gradient NaN.
         return jnp.where(union == 0, 1, intersection / jnp.where(union == 0, 1, union))
 
     def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        """Return the features of a mixture of linear kernels times Gaussian ones. They need no `origin`."""
         return tanimoto_features(request, a)
 
 
@@ -225,6 +241,7 @@ class Gaps(TwoStepKernel):
 
     variances: Array
 
+    # `tune` trains the variances by default, in log space. A NaN in an input is a gap, and not a bad row.
     positive = tuned = ("variances",)
     takes_missing = True
 
@@ -233,15 +250,19 @@ class Gaps(TwoStepKernel):
 
     def _embed(self, x: Array, dtype: np.dtype) -> Array:
         """Return each row's variance, (n,), which is all that this kernel needs from the row."""
-        return (jnp.isnan(x) * broadcast_to_length(self.variances, x.shape[1], "variances", "input", dtype)).sum(1)
+        variances = broadcast_to_length(self.variances, x.shape[1], "variances", unit="input", dtype=dtype)
+        return (jnp.isnan(x) * variances).sum(1)
 
     def _between(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        """Return zeros, even between equal rows, since white noise appears only in `_variances`."""
         return jnp.zeros((len(a), len(b)), dtype)
 
     def _variances(self, a: Array, dtype: np.dtype) -> Array:
+        """Return the embedded rows, which are the variances."""
         return a
 
     def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
+        """Return zeros, to match `_between`."""
         zeros = jnp.zeros((len(a), request.count), request.dtype)
         return lax.complex(zeros, zeros)
 

@@ -44,9 +44,11 @@ class TaskMeans(Composite, Basis):
 
     @property
     def takes_any_shape(self) -> bool:
+        """Return False, since a row must be a vector for the task's number to be appended."""
         return False
 
     def features(self, x: Array) -> Array:
+        """Return the average of the tasks' means at each row, and then each task's mean, (n, 1 + n_tasks)."""
         kernel = PreparedKernel.of(self.kernel, x.dtype)
         tasks = jnp.tile(jnp.arange(self.n_tasks, dtype=x.dtype), len(x))
         every_row_with_every_task = kernel.embed(jnp.column_stack([jnp.repeat(x, self.n_tasks, axis=0), tasks]))
