@@ -1,6 +1,7 @@
 """Find how a belief's prediction moves with each input: how far, by its importance, and in what way, by its curve.
 
-An *input* is one column, or all the columns of an embedding. A *run* is one of the n rows of data.
+An *input* is one column, or all the columns of an embedding. A *run* is one of the n rows of data. A
+*conditional* parameter is an input that only some runs have. A *mixture* is some columns that sum to a fixed total.
 """
 
 import dataclasses
@@ -19,6 +20,7 @@ from .._runtime.types import Table
 from ..design._terms import find_mixture
 from ._inputs import NamedInputs, sampled_rows
 
+# The importance is measured on this many rows. Their shuffled copies are predicted in batches, to bound the memory.
 _SHUFFLED_ROWS = 256
 _ROWS_AT_ONCE = 4096
 _CURVE_POINTS = 49
@@ -35,7 +37,7 @@ def importance(belief: Belief, x: Table) -> np.ndarray:
         belief: a prior or posterior for one output.
         x: inputs that show how each column varies, (n, d).
     """
-    belief = for_table(belief, x)
+    belief = for_table(belief, x)  # This looks up in x any columns that the kernel names.
     rows = sampled_rows(belief, x)
     return permutation_importance(belief, rows, [[column] for column in range(rows.shape[1])])
 
@@ -69,9 +71,9 @@ def most_important_first(importances: np.ndarray) -> list[int]:
 
     With several outputs, each input counts by its greatest share of any one output's total.
     """
-    columns = np.nan_to_num(importances if importances.ndim == 2 else importances[:, None])
-    totals = columns.sum(0)
-    return np.argsort(-(columns / np.where(totals > 0, totals, 1)).max(1), kind="stable").tolist()
+    by_output = np.nan_to_num(importances if importances.ndim == 2 else importances[:, None])
+    totals = by_output.sum(0)
+    return np.argsort(-(by_output / np.where(totals > 0, totals, 1)).max(1), kind="stable").tolist()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -123,6 +125,7 @@ def curves_along(belief: SingleBelief, inputs: NamedInputs, positions: Sequence[
     if not positions:
         return []
     inputs = inputs._replace(x=inputs.x.astype(float))
+    # A basis may declare which columns are a mixture. Otherwise they are looked for in the runs.
     mixture = list(getattr(component_of(belief), "mixture", None) or find_mixture(inputs.x))
     with collecting(ColumnWarning):  # Unseen levels were warned of when the rows were read.
         return [_curve(belief, inputs, position, mixture) for position in positions]
@@ -131,7 +134,7 @@ def curves_along(belief: SingleBelief, inputs: NamedInputs, positions: Sequence[
 def _curve(belief: SingleBelief, inputs: NamedInputs, position: int, mixture: list[int]) -> Curve:
     """Predict along one input, with the other columns held at `_typical_row`.
 
-    But if the input is one of `mixture`, the columns that sum to a fixed total, the others of those keep that total.
+    But if the input is one of the columns in `mixture`, the rest of those are rescaled to keep their total.
     """
     (column,) = inputs.columns[position]
     levels = inputs.categories.get(column)
@@ -148,7 +151,7 @@ def _curve(belief: SingleBelief, inputs: NamedInputs, position: int, mixture: li
     runs = inputs.x[is_present] if column in inputs.conditional else inputs.x
     rows = np.tile(_typical_row(inputs._replace(x=runs)), (len(grid), 1))
     if column in mixture:
-        # The other components make up the rest of the total, in their mean proportions.
+        # The other parts make up the rest of the total, in their mean proportions.
         means = runs[:, mixture].mean(0)
         shares = np.where(np.array(mixture) == column, 0, means)
         rows[:, mixture] = (means.sum() - values)[:, None] * shares / shares.sum()
@@ -193,4 +196,5 @@ def _values_in_runs(inputs: NamedInputs, column: int) -> np.ndarray:
 def _level_positions(codes: np.ndarray, levels: Mapping[float, str]) -> np.ndarray:
     """Return each code's position among the levels. It is NaN for a missing value or an unknown level."""
     positions = {code: position for position, code in enumerate(levels)}
+    # The keys of `levels` are codes that were rounded to float32, so these must be rounded too.
     return np.array([positions.get(code, np.nan) for code in codes.astype(np.float32).tolist()], float)

@@ -53,7 +53,7 @@ class Summary:
     importance: dict[str, Any]
     noise: float | np.ndarray
     outputs: tuple[str, ...]
-    _examined: tuple[_Examined, ...]
+    _examined: tuple[_Examined, ...]  # `curves` predicts from these, which are in the order of `outputs`.
 
     @property
     def ranking(self) -> list[str]:
@@ -69,7 +69,7 @@ class Summary:
         """
         if len(self.outputs) > 1:
             raise ValueError(f"This is a summary of the outputs {self.outputs}. For curves, pass output= to summary.")
-        belief, inputs = self._examined[0]
+        ((belief, inputs),) = self._examined
         if len(inputs.x) == 0:
             raise ValueError("This belief keeps no rows. For curves, pass some inputs as x=.")
         positions = {inputs.names[position]: position for position in inputs_with_curves(inputs)}
@@ -84,6 +84,7 @@ class Summary:
         return self._table().as_text()
 
     def _repr_html_(self) -> str:
+        """Return the table for a notebook to show."""
         return self._table().as_html()
 
     def _table(self) -> DisplayTable:
@@ -102,7 +103,7 @@ class Summary:
         notes.append(f"Noise (standard deviation): {', '.join(noises)}")
         if any(len(inputs.x) == 0 for _, inputs in self._examined):
             notes.append("This belief keeps no rows. For the importance, pass some inputs as x=.")
-        return DisplayTable("", columns, notes)
+        return DisplayTable(caption="", columns=columns, notes=notes)
 
 
 def _as_text(value: float) -> str:
@@ -152,15 +153,15 @@ def _chosen_outputs(belief: Belief, output: int | str | None) -> dict[str, Singl
     count = len(belief.outputs) if isinstance(belief, Separate) else view_of(belief).n_outputs
     names = getattr(belief, "names", ()) or tuple(map(str, range(count)))
     if output is None:
-        return {name: one_output(belief, position, "summary") for position, name in enumerate(names)}
-    single = one_output(belief, names.index(output) if output in names else output, "summary")
+        return {name: one_output(belief, position, caller="summary") for position, name in enumerate(names)}
+    single = one_output(belief, names.index(output) if output in names else output, caller="summary")
     return {output if isinstance(output, str) else names[output]: single}
 
 
 def _examine(belief: SingleBelief, x: Table | None) -> _Examined:
     """Pair a belief with the rows of x, or else with its own, or else with none."""
     if x is not None:
-        belief = for_table(belief, x)
+        belief = for_table(belief, x)  # This looks up in x any columns that the kernel names.
         return _Examined(belief, name_inputs(belief, sampled_rows(belief, x), x))
     rows = labelled_rows(belief)
     if rows is None:
@@ -173,10 +174,12 @@ def _with_own_names(belief: SingleBelief) -> SingleBelief:
     """Tie a Model that has seen no table to the columns that its kernel names, and return any other belief as it is."""
     if not isinstance(belief, Model) or belief._component.input_schema is not None:
         return belief
-    parts = jax.tree.leaves(belief, lambda node: isinstance(node, KernelOfFeatures | Basis))
+    # `kernel.on(columns)` makes an `OnColumns`. The search does not enter a basis or a kernel of features, since
+    # any names inside one are not those of the table's columns.
+    parts = jax.tree.leaves(belief, is_leaf=lambda node: isinstance(node, KernelOfFeatures | Basis))
     columns = (column for part in parts if isinstance(part, OnColumns) for column in part.columns)
     names = list(dict.fromkeys(column for column in columns if isinstance(column, str)))
-    return for_table(belief, Schema(names, [None] * len(names)))
+    return for_table(belief, Schema(names, levels=[None] * len(names)))
 
 
 def _joined(values: list[float]) -> float | np.ndarray:
@@ -184,7 +187,7 @@ def _joined(values: list[float]) -> float | np.ndarray:
     return float(values[0]) if len(values) == 1 else np.array(values)
 
 
-def _by_name(tables: list[dict[str, float]]) -> dict[str, float | np.ndarray]:
+def _by_name(by_output: list[dict[str, float]]) -> dict[str, float | np.ndarray]:
     """Join the outputs' values for each input."""
-    names = dict.fromkeys(name for table in tables for name in table)
-    return {name: _joined([table.get(name, np.nan) for table in tables]) for name in names}
+    names = dict.fromkeys(name for values in by_output for name in values)
+    return {name: _joined([values.get(name, np.nan) for values in by_output]) for name in names}

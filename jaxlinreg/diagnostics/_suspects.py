@@ -21,7 +21,7 @@ _MAX_ROUNDS = 3
 # A label whose error is more standard deviations than this can be given extra noise in the next round.
 _ORDINARY_DEVIATIONS = 3.0
 # For classes, doubt = this · lead − likeness. The lead is the largest predicted mean of a wrong class, minus that of
-# the row's class. The likeness is from `_likeness_to_class`.
+# the row's class. The likeness is from `_likeness_to_class`. The weight is empirical.
 _LEAD_WEIGHT = 0.2
 
 
@@ -45,6 +45,7 @@ def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
     >>> int(jlr.diagnostics.suspect_labels(jlr.Model(jlr.basis.Polynomial(1), beta=100.0), x, y)[0])
     4
     """
+    # This turns float64 on if the belief needs it, and silences warnings of lost digits.
     with precision_for(belief), collecting(PrecisionWarning):
         outputs = belief._pair_with_labels(x, y) if isinstance(belief, Separate) else [(belief, y)]
         doubts = np.max([_doubts(output, x, labels) for output, labels in outputs], axis=0)
@@ -53,7 +54,8 @@ def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
 
 def _doubts(belief: SingleBelief, x: Table, y: Table) -> np.ndarray:
     """Return each row's doubt, (n,). It is infinite for an infinite label, and minus infinity for a missing one."""
-    data = read_labelled_rows(component_of(belief), x, labels_as_modelled(belief, x, y))
+    numbers_or_indicators = labels_as_modelled(belief, x, y)
+    data = read_labelled_rows(component_of(belief), x, numbers_or_indicators)
     inputs = np.asarray(data.x)
     labels = np.asarray(data.y).reshape(len(data.x), -1)
     finite_rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(labels).all(1)))
@@ -82,13 +84,15 @@ def _doubts_of_numbers(model: Model, x: np.ndarray, labels: np.ndarray) -> np.nd
     for _ in range(_MAX_ROUNDS):
         prediction = leave_one_out(model, x, labels, noise_scale=noise_scale)
         errors = np.abs(labels - np.asarray(prediction.mean, float)).max(1)
-        doubts = errors / np.sqrt(np.asarray(prediction.latent_variance, float)[:, 0] + noise_variance)
+        latent_variances = np.asarray(prediction.latent_variance, float)[:, 0]  # All the outputs share these.
+        doubts = errors / np.sqrt(latent_variances + noise_variance)
         is_trusted = noise_scale == 1
         # An error under half of the worst trusted label's may be caused by that label, so it is judged next round.
         is_gross = (doubts > _ORDINARY_DEVIATIONS) & (doubts > doubts[is_trusted].max(initial=0) / 2)
         if not (is_gross & is_trusted).any():
             break
-        # The lower bound keeps an inflated scale distinct from the 1 that marks a trusted label.
+        # The lower bound keeps an inflated scale distinct from the 1 that marks a trusted label. The upper
+        # bound keeps it finite in float32.
         inflated = np.clip(1 + errors**2 / noise_variance, 2, 1e30)
         noise_scale = np.where(is_gross | (noise_scale > 1), inflated, 1).astype(labels.dtype)
     return doubts
@@ -97,7 +101,8 @@ def _doubts_of_numbers(model: Model, x: np.ndarray, labels: np.ndarray) -> np.nd
 def _doubts_of_classes(model: Model, classes: Classes, x: np.ndarray, indicators: np.ndarray) -> np.ndarray:
     """Return each row's doubt, (n,), from the leave-one-out means of the class indicators, (n, classes).
 
-    `Classes.doubts` gives only the lead of a wrong class, which is one part of the doubt in this file's sense.
+    An indicator is 1 for a row's class and 0 for the others. `Classes.doubts` gives only the lead of a wrong class,
+    which is one part of the doubt in this file's sense.
     """
     means = np.asarray(leave_one_out(model, x, indicators).mean)
     leads = classes.doubts(indicators, means)
@@ -114,4 +119,4 @@ def _likeness_to_class(indicators: np.ndarray, means: np.ndarray) -> np.ndarray:
     """
     typical = indicators @ (indicators.T @ means) - means + indicators
     norms = np.linalg.norm(typical, axis=1) * np.linalg.norm(means, axis=1)
-    return (typical * means).sum(1) / np.maximum(norms, 1e-30)
+    return (typical * means).sum(1) / np.maximum(norms, 1e-30)  # The floor avoids 0 / 0.

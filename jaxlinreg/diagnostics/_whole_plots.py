@@ -16,6 +16,7 @@ import numpy as np
 from .._runtime.types import ArrayLike
 from ..tables._cells import factorise
 
+# The fit takes the eigenvalues of a matrix of plots by plots.
 MAX_PLOTS = 4096
 # An eigenvalue under this share of the largest possible one is taken for zero.
 _ROUNDING = 1e-9
@@ -28,7 +29,7 @@ def plot_numbers(plots: ArrayLike, n: int) -> np.ndarray:
     if np.shape(plots) != (n,):
         raise ValueError(f"Expected plots of shape ({n},), one for each row; got {np.shape(plots)}.")
     names, numbers = factorise(plots)
-    if "" in names:
+    if "" in names:  # `factorise` spells a missing value as "".
         raise ValueError(f"Row {int((numbers == names.index('')).argmax())} has no plot. Give it one, or remove it.")
     if len(names) > MAX_PLOTS:
         raise ValueError(f"There are {len(names):,} whole plots; the limit is {MAX_PLOTS:,}.")
@@ -39,7 +40,7 @@ class WholePlotFit:
     """The REML fit of the two variances, from an ordinary least-squares fit whose rows are scaled to equal noise.
 
     Args:
-        basis: U, orthonormal columns that span the model's features, (rows, rank).
+        basis: U, orthonormal columns that span the model's features, (rows, rank). It is an array, and not a `Basis`.
         residuals: the residuals of the ordinary fit, (rows,).
         row_scales: what each row was multiplied by, (rows,). These are the entries of Z.
         plots: each row's plot, counted from 0, (rows,).
@@ -109,7 +110,7 @@ class WholePlotFit:
             return self.freedom * np.log(self._noise_variance(ratio)) + np.log1p(ratio * self.eigenvalues).sum()
 
         best = int(np.argmin([deviance(log_ratio) for log_ratio in _LOG_RATIOS]))
-        if best == 0:
+        if best == 0:  # The least ratio on the grid stands for no variance between plots.
             return 0.0
         bounds = _LOG_RATIOS[best - 1], _LOG_RATIOS[min(best + 1, len(_LOG_RATIOS) - 1)]
         return ratio_at(minimize_scalar(deviance, bounds=bounds, method="bounded", options={"xatol": 1e-8}).x)
@@ -138,15 +139,16 @@ class WholePlotFit:
             combinations: each effect's weights c on the coordinates in the basis, (effects, rank).
         """
         # The coordinates' generalised estimates have the covariance C = (UᵀV⁻¹U)⁻¹. All variances are in units of σ².
-        covariance = np.linalg.inv(self._projected(1, 0))
+        covariance = np.linalg.inv(self._projected(power=1, n_plot_factors=0))
         cross = combinations @ covariance  # Each row is cᵀC.
         variances = (cross * combinations).sum(1)
         shrinkage = self.ratio / (1 + self.ratio * self.sizes)  # V⁻¹ = I − Z diag(shrinkage) Zᵀ
         corrections = -cross @ (self.basis_sums.T @ (shrinkage * self.residual_sums))
 
-        # Component 0 is the runs' variance, and component 1 the plots'. V's derivatives by them are I and ZZᵀ.
+        # Variance component 0 is the runs', and component 1 the plots'. V's derivatives by them are I and ZZᵀ, so a
+        # component's number is also its number of factors ZZᵀ.
         components = (0, 1)
-        derivatives = [cross @ self._projected(2, component) for component in components]
+        derivatives = [cross @ self._projected(power=2, n_plot_factors=component) for component in components]
         variance_gradients = np.array([(derivative * cross).sum(1) for derivative in derivatives])
         component_covariance = self._component_covariance()
 
@@ -154,7 +156,10 @@ class WholePlotFit:
         # again. So it is added twice.
         inflation = sum(
             component_covariance[i, j]
-            * (cross @ self._projected(3, i + j) * cross - derivatives[i] @ covariance * derivatives[j]).sum(1)
+            * (
+                cross @ self._projected(power=3, n_plot_factors=i + j) * cross
+                - derivatives[i] @ covariance * derivatives[j]
+            ).sum(1)
             for i in components
             for j in components
         )
@@ -165,8 +170,10 @@ class WholePlotFit:
             freedoms = 2 * np.square(variances) / variances_of_variances
         if not self.is_identified:
             # Only σ²(1 + ηλ) is known, which suffices only for an effect whose variance is a multiple of it.
-            mismatch = variance_gradients[1] - self.all_eigenvalues[0] * variance_gradients[0]
-            is_known = np.abs(mismatch) <= 1e-6 * self.sizes.max() * variances
+            by_runs, by_plots = variance_gradients
+            common_eigenvalue = self.all_eigenvalues[0]
+            mismatch = by_plots - common_eigenvalue * by_runs
+            is_known = np.abs(mismatch) <= 1e-6 * self.sizes.max() * variances  # This allows for rounding.
             standard_errors, freedoms = np.where(is_known, [standard_errors, freedoms], np.nan)
         return corrections, standard_errors, freedoms
 
@@ -175,4 +182,4 @@ class WholePlotFit:
         # These are the derivatives of each contrast's log variance by the two components.
         slopes = np.array([np.ones(self.freedom), self.all_eigenvalues]) / (1 + self.ratio * self.all_eigenvalues)
         information = slopes @ slopes.T / 2
-        return np.linalg.inv(information) if self.is_identified else np.linalg.pinv(information, _ROUNDING)
+        return np.linalg.inv(information) if self.is_identified else np.linalg.pinv(information, rcond=_ROUNDING)

@@ -2,7 +2,8 @@
 
 A part that declares the widths w measures distance as ‖Δz / w‖, where z(x) is what the transforms above it make of the
 caller's row x. So along input j it has the width 1 / ‖(∂z/∂xⱼ) / w‖. That depends on x unless z is linear, so the
-median over some rows is taken. A component is a kernel or a basis.
+median over some rows is taken. A component is a kernel or a basis, and its *parts* are the components inside it. An
+*input* is one of the d columns, or all the columns of an embedding.
 """
 
 import contextlib
@@ -27,10 +28,13 @@ _MOST_ROWS = 256
 _FEW_ROWS = 8
 _JACOBIAN_ENTRIES = 2**22
 _COLUMNS_AT_ONCE = 256
+# `least_column_count` gives up beyond this.
 _MOST_COLUMNS_TRIED = 64
-# A standardised input is nowhere near this large.
+# `fit` hides a standardised column from a kernel by the huge `BLIND_WIDTH`. A column with entries this large is not
+# standardised, so for it that width is a real one.
 _BEYOND_STANDARDISED = 1e3
-# A column is moved by this share of its size. The golden ratio is unlikely to be a whole number of periods.
+# To see whether a column is ignored, it is moved by this share of its size. The golden ratio is unlikely to be a whole
+# number of periods.
 _MOVE = (5**0.5 - 1) / 2
 
 
@@ -61,7 +65,7 @@ def _shortest(widths: np.ndarray) -> float:
 
 
 def _takes_tokens(component: Component, x: np.ndarray, dtype: np.dtype) -> bool:
-    """Say whether the inputs must stay integers, which have no distances."""
+    """Say whether the component keeps its inputs as integers (tokens), which have no distances."""
     if x.dtype.kind not in "iu":
         return False
     row = jax.ShapeDtypeStruct((1, x.shape[1]), jax.dtypes.canonicalize_dtype(x.dtype))
@@ -69,7 +73,10 @@ def _takes_tokens(component: Component, x: np.ndarray, dtype: np.dtype) -> bool:
 
 
 def _typical_rows(component: Component, x: np.ndarray) -> np.ndarray:
-    """Return a fixed number of the rows, with each gap filled by its column's median. With none, use `middle_row`."""
+    """Return a fixed number of the rows, with each gap filled by its column's median.
+
+    If x has no rows, each is `middle_row`: the values that the component fills gaps with or centres by, or else 1.
+    """
     middle = middle_row(component, x.shape[1])
     count = min(max(_JACOBIAN_ENTRIES // x.shape[1] ** 2, _FEW_ROWS), _MOST_ROWS)
     if len(x) == 0:
@@ -86,12 +93,13 @@ def _declared_widths(component: Component, x: Array) -> list[tuple[Array, Array]
 
     The width is infinite for a column that holds codes, and for one that `fit` leaves to its linear trend.
     """
+    # A path is a parameter's dotted name. "model" is only a root, which the two sets of paths must share.
     leaves = leaves_by_path({"model": component})
     pairs = []
-    for path, holder, z in inputs_of_widths(component, "model", x, x.dtype):
+    for path, part, z in inputs_of_widths(component, "model", x, x.dtype):
         if path in leaves and z.ndim == 2 and jnp.shape(leaves[path]) in ((), (1,), z.shape[1:]):
             width = jnp.asarray(leaves[path], x.dtype)
-            is_code = np.isin(np.arange(z.shape[1]), getattr(holder, "categorical", ()))
+            is_code = np.isin(np.arange(z.shape[1]), getattr(part, "categorical", ()))
             is_blind = (width == BLIND_WIDTH) & (jnp.abs(z).max(0) < _BEYOND_STANDARDISED)
             pairs.append((z.astype(x.dtype), jnp.where(is_code | is_blind, jnp.inf, width)))
     return pairs
@@ -120,7 +128,7 @@ def _mark_ignored(model: Model, rows: np.ndarray, columns: np.ndarray) -> np.nda
     components = tuple(part for part in (model._component, model._mean_function) if part is not None)
     is_ignored = np.zeros(len(columns), bool)
     moved = np.where(np.isin(np.arange(rows.shape[1]), columns), rows + _MOVE * (1 + np.abs(rows)), rows)
-    # A linear kernel is zero wherever one of its rows is, so the moved rows are compared with too.
+    # A linear kernel is zero wherever one of its rows is, so the moved rows are anchors too.
     anchors = np.concatenate([rows, moved])
     for start in range(0, len(columns), _COLUMNS_AT_ONCE):
         batch = slice(start, start + _COLUMNS_AT_ONCE)
@@ -132,7 +140,10 @@ def _mark_ignored(model: Model, rows: np.ndarray, columns: np.ndarray) -> np.nda
 
 
 def _match_first_copy(components: tuple[Component, ...], copies: Array, anchors: Array) -> Array:
-    """Mark the later copies of the rows, (copies, n, d), that give the features or covariances that the first does."""
+    """Mark the later copies of the rows, (copies, n, d), that the components cannot tell from the first copy.
+
+    `_probe` gives a basis's features, or a kernel's covariances with the rows `anchors`. They must match to rounding.
+    """
     rows = copies.reshape(-1, copies.shape[2])
     probes = [component._probe(rows, anchors, copies.dtype).reshape(len(copies), -1) for component in components]
     values = jnp.concatenate(probes, axis=1)
@@ -146,6 +157,7 @@ def least_column_count(model: Model) -> int:
     if component.n_inputs is not None or n_widths == 0:
         return component.n_inputs or 0
     for count in range(1, _MOST_COLUMNS_TRIED + 1):
+        # Tracing the component on a row with the wrong number of columns raises one of these errors.
         with precision_for(model), contextlib.suppress(TypeError, ValueError, IndexError):
             row = jax.ShapeDtypeStruct((1, count), default_float())
             jax.eval_shape(lambda row: component._probe(row, row, row.dtype), row)
