@@ -19,6 +19,7 @@ import jaxlinreg as jlr
 
 __all__ = ["backtest", "effects", "front", "importance", "left_out", "predictive", "progress", "selection", "weights"]
 
+# These limits keep a figure legible and quick to draw. A rug is the marks along an axis that show where the rows are.
 _MAX_DOTS = 20_000
 _MAX_BARS = 25
 _MAX_PANELS = 12
@@ -32,7 +33,9 @@ _LONGEST_NAME = 28
 
 def _axes(ax: Axes | None) -> Axes:
     """Return the caller's axes, or those of a new figure."""
-    return plt.subplots(layout="constrained")[1] if ax is None else ax
+    if ax is None:
+        _, ax = plt.subplots(layout="constrained")
+    return ax
 
 
 def predictive(
@@ -62,7 +65,8 @@ def predictive(
     moments = prediction.mean, prediction.latent_variance, prediction.variance
     by_output = (np.reshape(moment, (len(x), -1)).T for moment in moments)
     for mean, latent_variance, label_variance in zip(*by_output, strict=True):
-        colour = ax.plot(x, mean)[0].get_color()
+        (line,) = ax.plot(x, mean)
+        colour = line.get_color()
         for variance, opacity in ((latent_variance, 0.25), (label_variance, 0.12)):
             ax.fill_between(x, mean - 2 * variance**0.5, mean + 2 * variance**0.5, color=colour, alpha=opacity, lw=0)
     if data is not None:
@@ -130,9 +134,9 @@ def _column_of(table: Any, position: int, name: str | None, table_name: str) -> 
         raise ValueError(f"{table_name} lacks the column {name!r}, which is to be drawn. It has {list(schema.names)}.")
     levels = schema.levels[schema.names.index(name)]
     if levels is None:
-        return np.asarray(jlr.tables.Schema([name], [None]).encode(table, table_name), float).ravel()
-    codes = jlr.tables.Schema([name], [levels], [range(len(levels))]).encode(table, table_name)
-    # A missing or unknown level has the position −1, which indexes the "missing" at the end.
+        return np.asarray(jlr.tables.Schema([name], levels=[None]).encode(table, table_name), float).ravel()
+    codes = jlr.tables.Schema([name], levels=[levels], codes=[range(len(levels))]).encode(table, table_name)
+    # A missing or unknown level gets the code −1, which indexes the "missing" at the end.
     return np.array([*levels, "missing"])[np.nan_to_num(np.asarray(codes).ravel(), nan=-1).astype(int)]
 
 
@@ -201,7 +205,7 @@ def backtest(
     relative = relative and not best
     for name, values in (result.best if best else result.errors).items():
         style: dict[str, Any] = {"color": "grey", "ls": "--"} if name == "random" else {"marker": "o"}
-        line = ax.plot(result.n_labels, result.relative[name] if relative else values.mean(0), label=name, **style)[0]
+        (line,) = ax.plot(result.n_labels, result.relative[name] if relative else values.mean(0), label=name, **style)
         if relative:
             ax.fill_between(result.n_labels, *result.interval[name].T, color=line.get_color(), alpha=0.15, lw=0)
     if best:
@@ -233,8 +237,9 @@ def front(
     """
     front_rows = jlr.diagnostics.pareto_front(y, aim, require=require)
     schema = jlr.tables.Schema.of(y)
-    values = np.asarray(schema.encode(y, "y"), float).reshape(-1, len(schema.levels))
-    names = [schema.label(column) for column in range(values.shape[1])]
+    n_outputs = len(schema.levels)  # A schema has an entry here for every column, numeric ones included.
+    values = np.asarray(schema.encode(y, "y"), float).reshape(-1, n_outputs)
+    names = [schema.label(column) for column in range(n_outputs)]
 
     def column_of(output: object) -> int:
         """Return the position of an output that is given by its name or its position."""
@@ -278,11 +283,11 @@ def progress(
     is_known = np.isfinite(values)
     best_so_far = _best_so_far(values, aim)
     ax = _axes(ax)
-    colour = ax.step(run_numbers, best_so_far, where="post", label=label)[0].get_color()
+    (line,) = ax.step(run_numbers, best_so_far, where="post", label=label)
+    colour = line.get_color()
     ax.scatter(run_numbers[is_known], values[is_known], s=10, color=colour, alpha=0.4, lw=0)
-    ax.plot(
-        run_numbers[~is_known], np.full((~is_known).sum(), 0.02), "x", color=colour, transform=ax.get_xaxis_transform()
-    )
+    near_bottom = np.full((~is_known).sum(), 0.02)  # This is a share of the axes' height.
+    ax.plot(run_numbers[~is_known], near_bottom, "x", color=colour, transform=ax.get_xaxis_transform())
     ax.set(xlabel="run", ylabel=getattr(y, "name", None) or "label")
     ax.legend()
     return ax
@@ -319,7 +324,7 @@ def left_out(found: "jlr.diagnostics.Findings", *, ax: Axes | None = None) -> Ax
     return ax
 
 
-def _as_text(name: str) -> str:
+def _caption(name: str) -> str:
     """Shorten a caller's name to fit, and keep matplotlib from reading dollar signs in it as mathematics."""
     if len(name) > _LONGEST_NAME:
         name = f"{name[: _LONGEST_NAME // 2]}…{name[1 - _LONGEST_NAME // 2 :]}"
@@ -359,13 +364,14 @@ def importance(
     if n_outputs > 1:
         lengths = lengths / np.where(lengths.any(0), lengths.max(0), 1)
     ax = _axes(ax)
+    # The bars of one input fill 0.8 of its row, and are centred on its tick.
     positions, height = np.arange(len(names)), 0.8 / n_outputs
     bars = [ax.barh(positions + (j + 0.5) * height - 0.4, lengths[:, j], height) for j in range(n_outputs)]
-    ax.set_yticks(positions, list(map(_as_text, names)))
+    ax.set_yticks(positions, list(map(_caption, names)))
     ax.set_ylim(len(names) - 0.5, -0.5)
     if n_outputs > 1:
         ax.set_xlabel("importance, relative to each output's greatest")
-        ax.legend(bars, list(map(_as_text, summary.outputs)))
+        ax.legend(bars, list(map(_caption, summary.outputs)))
     else:
         ax.set_xlabel("importance (standard deviation of the prediction)")
     if len(names) < len(summary.importance):
@@ -402,28 +408,29 @@ def effects(
 
     n_down = math.ceil(n_panels / _PANELS_ACROSS)
     n_across = math.ceil(n_panels / n_down)
-    size = (0.6 + 2.4 * n_across, 0.2 + 2.3 * n_down * len(summaries))
-    figure, grid = plt.subplots(n_down * len(summaries), n_across, figsize=size, squeeze=False, layout="constrained")
+    inches = (0.6 + 2.4 * n_across, 0.2 + 2.3 * n_down * len(summaries))
+    figure, grid = plt.subplots(n_down * len(summaries), n_across, figsize=inches, squeeze=False, layout="constrained")
     panels = []
     for name, curves, axes in zip(summary.outputs, curves_by_output, grid.reshape(len(summaries), -1), strict=True):
         is_named = len(summaries) > 1 or not name.isdecimal()
-        label = _as_text(f"output {name}" if name.isdecimal() else name) if is_named else "prediction"
-        panels += _draw_panels(axes, curves, n_across, label)
-    if classes := curves_by_output[0][0].classes:
-        figure.legend(panels[0].lines[: len(classes)], list(map(_as_text, classes)), loc="outside right upper")
+        ylabel = _caption(f"output {name}" if name.isdecimal() else name) if is_named else "prediction"
+        panels += _draw_panels(axes, curves, n_across, ylabel)
+    first_curve = curves_by_output[0][0]
+    if classes := first_curve.classes:
+        figure.legend(panels[0].lines[: len(classes)], list(map(_caption, classes)), loc="outside right upper")
     if inputs is None and n_panels < len(summary.importance):
         figure.suptitle(f"{n_panels} of the {len(summary.importance):,} inputs")
     return np.array(panels)
 
 
-def _draw_panels(axes: np.ndarray, curves: "list[jlr.diagnostics.Curve]", n_across: int, label: str) -> list[Axes]:
+def _draw_panels(axes: np.ndarray, curves: "list[jlr.diagnostics.Curve]", n_across: int, ylabel: str) -> list[Axes]:
     """Draw one output's curves on a common scale, remove the axes that are left over, and return the others."""
     for position, (ax, curve) in enumerate(zip(axes, curves, strict=False)):
         if position:
             ax.sharey(axes[0])
         _draw_curve(ax, curve)
         if position % n_across == 0:
-            ax.set_ylabel("probability" if curve.classes else label)
+            ax.set_ylabel("probability" if curve.classes else ylabel)
         else:
             ax.tick_params(labelleft=False)
     for ax in axes[len(curves) :]:
@@ -441,14 +448,14 @@ def _draw_curve(ax: Axes, curve: "jlr.diagnostics.Curve") -> None:
         ax.fill_between(curve.grid, *curve.interval, color="C0", alpha=0.25, lw=0)
     else:
         ax.vlines(curve.grid, *curve.interval, color="C0")
-    ax.set_xlabel(_as_text(curve.name))
+    ax.set_xlabel(_caption(curve.name))
     if curve.levels is None:
         marks = curve.x[:: math.ceil(len(curve.x) / _MAX_RUG_MARKS)]
         ax.plot(marks, np.zeros(len(marks)), "|", color="0.4", ms=9, mew=0.6, transform=ax.get_xaxis_transform())
         ax.set_xscale("log" if curve.is_log else "linear")
         return
     ticks = curve.grid[:: math.ceil(len(curve.grid) / _MAX_NAMED_LEVELS)]
-    names = [_as_text(curve.levels[int(tick)]) for tick in ticks]
+    names = [_caption(curve.levels[int(tick)]) for tick in ticks]
     if sum(map(len, names)) > _MAX_LEVEL_CHARACTERS:
         ax.set_xticks(ticks, names, fontsize="small", rotation=60, ha="right", rotation_mode="anchor")
     else:

@@ -1,7 +1,8 @@
 """Fit a belief (a posterior) to the complete trials of an Optuna study, for people to read.
 
-The models that choose the trials do not suit that: they know the parameters by aliases, and their labels are warped,
-capped or estimated. This one has a `Space` in the study's own names and choices, and the values as they are.
+The models that choose the trials do not suit that: they know the parameters only as "p0", "p1" and so on, and their
+labels are warped, capped or estimated. This one has a `Space` in the study's own names and choices, and the values as
+they are. A *penalty* is a value such as 1e30 or 9999 that an objective returns in place of a result.
 """
 
 import dataclasses
@@ -42,20 +43,22 @@ def fit_belief(trials: list[FrozenTrial], objectives: list[str]) -> "jlr.Process
     space = jlr.Space({name: _as_parameter(distributions[name], name in optional) for name in distributions})
     values = np.array([trial.values for trial in used])
     labels = values[:, 0] if len(objectives) == 1 else dict(zip(objectives, values.T, strict=True))
-    with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as penalties:
+    with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as penalty_warnings:
         # Only `suggest` fits over a Space, so it makes one pick, which is not used. With a criterion as its aim it
-        # leaves the labels as they are, whereas a search would cap the worst, and learning would take them for typos.
+        # leaves the labels as they are. Aiming to minimise would cap the worst, and "learn" would take them for typos.
         runs = [_as_run(trial.params, distributions) for trial in used]
         belief: Any = jlr.suggest(runs, labels, space, 1, aim=jlr.criteria.UpperBound(output=0)).belief
-    left_out = {trial.number for trial in complete} - {trial.number for trial in used}
-    _warn_of_unused_values(left_out | {used[row].number for warning in penalties for row in vars(warning)["rows"]})
+    not_finite = {trial.number for trial in complete} - {trial.number for trial in used}
+    # Each warning's attribute `rows` holds the positions of the labels that it took for penalties.
+    penalised = {used[row].number for warning in penalty_warnings for row in vars(warning)["rows"]}
+    _warn_of_unused_values(not_finite | penalised)
     return _with_optional_columns(belief, optional)
 
 
 def _as_parameter(distribution: BaseDistribution, is_optional: bool) -> "jlr.Range | list[object]":
     """Return a distribution as a parameter of the Space. A choice that some trials lack is None in those."""
     if not isinstance(distribution, CategoricalDistribution):
-        # With no step, the belief fills a gap with the same number as `number_or_stand_in` does.
+        # With no step, the belief fills a gap with the middle of the range, as `number_or_stand_in` does.
         numeric = as_numeric(distribution)
         return jlr.Range(numeric.low, numeric.high, log=numeric.log)
     choices = [*distribution.choices, None] if is_optional else distribution.choices

@@ -121,7 +121,7 @@ class EarlierStudy:
 
         An objective whose direction was the opposite is negated, so that what was good there is good here. The earlier
         study's constraints are not used. Raise if it has a different number of objectives, or lacks a parameter of the
-        space that is not conditional.
+        space that is not conditional. A conditional parameter is one that only some trials ask for.
         """
         if len(self.directions) != len(aims):
             raise ValueError(f"The earlier study {self.name!r} has {len(self.directions)} objectives, not {len(aims)}.")

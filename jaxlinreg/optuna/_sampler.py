@@ -33,9 +33,9 @@ from ._search_space import Distributions, Params, Run, SearchSpace, latest_distr
 # A trial's parameters reach the storage only as its objective asks for them. So all the values that were chosen for it
 # are also written at once to the system attribute with this key, where other workers can see them.
 _CHOSEN_PARAMS_KEY = "jaxlinreg:promised"
-# Processes that choose trials at the same time take different picks of one sequence. One call of `suggest` makes at
-# most this many of them, and they are pending in the next call.
-_MAX_BATCH = 256
+# Processes that choose trials at the same time each compute the same batch of picks, and take a different one. One
+# call of `suggest` makes at most this many picks of that batch, which are then pending in the next call.
+_MAX_PICKS_PER_CALL = 256
 
 # Threads choose one at a time, so that each trial knows of those before it.
 _choosing = threading.Lock()
@@ -106,9 +106,11 @@ class Sampler(BaseSampler):
             return fit_belief(_all_trials(study), objectives)
 
     def reseed_rng(self) -> None:
+        """Replace the seed by a random one. Optuna calls this when it runs trials in several threads."""
         self._seed = secrets.randbits(31)
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
+        """Return the parameters that `sample_relative` is to choose, each with its latest distribution."""
         distributions = latest_distributions(_all_trials(study))
         if distributions:
             return distributions
@@ -118,6 +120,7 @@ class Sampler(BaseSampler):
     def sample_independent(
         self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> Any:
+        """Return a value for a parameter that `sample_relative` did not give, which is usually a random one."""
         if self._earlier:
             # `sample_relative` may have chosen this parameter from an earlier study's distribution, and stored the
             # value without returning it. That value is used if this study's distribution contains it.
@@ -130,6 +133,7 @@ class Sampler(BaseSampler):
         return RandomSampler(seed).sample_independent(study, trial, param_name, param_distribution)
 
     def sample_relative(self, study: Study, trial: FrozenTrial, search_space: Distributions) -> dict[str, Any]:
+        """Choose the parameters in `search_space` together, and record them in the storage for other workers to see."""
         _refuse_a_forked_worker()
         with _choosing, jlr.diagnostics.collecting(jlr.AssumptionWarning):
             history = [past for past in _all_trials(study) if past.number != trial.number]
@@ -166,10 +170,11 @@ class Sampler(BaseSampler):
             # This is a start-up trial. With no labels, `suggest` picks a space-filling run, away from pending ones.
             pending = finished + pending
             finished, outcomes = [], []
+        # Each output that is not an objective is a constraint, with no lower bound and an upper bound of zero.
         requirements = {name: (None, 0.0) for outcome in outcomes for name in outcome if name not in aims}
 
         # A pending trial with no parameters is still being chosen by another process, from this same history. Such
-        # undecided trials with lower numbers take the first picks of a sequence, and this trial takes the last pick.
+        # undecided trials with lower numbers take the first picks of a batch, and this trial takes the last pick.
         pending_params: list[Params] = []
         n_undecided = 0
         for past in pending:
@@ -182,14 +187,14 @@ class Sampler(BaseSampler):
         candidates = space.as_space()
         earlier_tasks = [earlier.as_task(space, aims) for earlier in self._earlier]
         # The grid's size keeps a small discrete space from being asked for more runs than it has.
-        max_batch = min(_MAX_BATCH, len(candidates.grid())) if n_undecided else 1
+        picks_per_call = min(_MAX_PICKS_PER_CALL, len(candidates.grid())) if n_undecided else 1
         n_picks = n_undecided + 1
-        for n_picked in range(0, n_picks, max_batch):
+        for n_picked in range(0, n_picks, picks_per_call):
             suggestion = jlr.suggest(
                 [space.to_run(past.params) for past in finished],
                 {name: labels_of(outcomes, name, aims.get(name)) for name in (*aims, *requirements)},
                 candidates,
-                min(max_batch, n_picks - n_picked),
+                min(picks_per_call, n_picks - n_picked),
                 aim=aims,
                 require=requirements,
                 pending=[space.to_run(params) for params in pending_params],
@@ -203,6 +208,7 @@ class Sampler(BaseSampler):
         return suggestion.x[-1]
 
     def after_trial(self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None) -> None:
+        """Store what `constraints_func` gives for a trial that is complete or pruned."""
         if self._constraints_func is None or state not in (TrialState.COMPLETE, TrialState.PRUNED):
             return
         constraints = [float(value) for value in self._constraints_func(trial)]

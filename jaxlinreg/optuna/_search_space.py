@@ -30,7 +30,8 @@ _MAX_CHOICES = 10_000
 _LARGEST_WHOLE = 2**53
 # An integer with more values than this is not considered as a parent.
 _MAX_PARENT_VALUES = 64
-# This level stands for a choice that the distribution lacks, and also for a parameter that a trial never asked for.
+# A past run has this value for a choice that the distribution lacks, or for a categorical parameter that its trial
+# never asked for. The Space does not list it, so it is never picked, and the model counts it as one other level.
 _UNLISTED = "unlisted"
 
 
@@ -107,6 +108,7 @@ class SearchSpace:
         """Return the Space of the next trial. A fixed parameter is held at its value, if its distribution has it."""
         aliases = self.aliases
         parameters = {aliases[name]: _as_parameter(distribution) for name, distribution in self.distributions.items()}
+        # `when` gives each conditional parameter the values of its parent at which it applies.
         when = {aliases[name]: {aliases[parent]: values} for name, (parent, values) in self.conditions.items()}
         # A fixed number becomes an equation in `where`. A fixed choice is held by forbidding all the other levels.
         where, forbid = [], []
@@ -125,7 +127,10 @@ class SearchSpace:
         return {alias: _run_value(self.distributions[name], name, params) for name, alias in self.aliases.items()}
 
     def to_params(self, run: Run) -> Params:
-        """Return a run of the Space as a trial's parameters. Both lack the conditional ones that do not apply."""
+        """Return a run that `suggest` picked as a trial's parameters.
+
+        Unlike a run from `to_run`, a pick lacks the conditional parameters that do not apply, and so does the result.
+        """
         params = {}
         for name, alias in self.aliases.items():
             if alias in run:
@@ -195,7 +200,7 @@ def _discrete_values(distribution: BaseDistribution) -> Sequence[object]:
 
 
 def _encode(distribution: BaseDistribution, value: Any) -> float | str:
-    """Return a parameter's value in the Space's terms: a number as it is, and a choice as its level."""
+    """Return a parameter's value in the Space's terms: a number as it is, and a choice as its level or `_UNLISTED`."""
     if not isinstance(distribution, CategoricalDistribution):
         return value
     try:

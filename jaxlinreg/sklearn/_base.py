@@ -27,10 +27,11 @@ class BayesianEstimator(BaseEstimator):
 
     dtype: DTypeLike
     posterior_: Any
-    # This is the schema of the inputs that were fitted, if they were a table.
+    # This holds the names and the levels of the columns that were fitted, if they were a table.
     _schema: Schema | None
 
     def __sklearn_tags__(self) -> Tags:
+        """Tell scikit-learn that X may be sparse, and that y may have several outputs."""
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.target_tags.multi_output = True
@@ -45,7 +46,7 @@ class BayesianEstimator(BaseEstimator):
     def _learn_inputs(self, X: ArrayLike, needs_names: bool = True) -> Any:
         """Note the columns of X, which later inputs must have too, and return X checked.
 
-        Unless the model `needs_names`, a frame of numbers becomes an array.
+        A frame of numbers becomes an array, unless `needs_names` says that the model may read its columns by name.
         """
         self._schema = _schema_of(X, needs_names)
         return self._validate(X, reset=True)
@@ -56,6 +57,7 @@ class BayesianEstimator(BaseEstimator):
         return self._validate(X, reset=False)
 
     def _validate(self, X: ArrayLike, reset: bool) -> Any:
+        """Return X checked. With `reset`, scikit-learn records its columns, and otherwise compares them with those."""
         if self._schema is None:
             return validate_data(self, X, accept_sparse="csr", dtype=self.dtype, reset=reset)
         if isinstance(X, Mapping) and not issparse(X):
@@ -66,7 +68,10 @@ class BayesianEstimator(BaseEstimator):
         return X
 
     def _check_labels(self, y: Any, dtype: DTypeLike | None, several_may_have_gaps: bool = False) -> np.ndarray:
-        """Return the labels as a dense array, (n,) or (n, t). Scikit-learn pairs them with X's rows by position."""
+        """Return the labels as a dense array, (n,) or (n, t). Scikit-learn pairs them with X's rows by position.
+
+        With `several_may_have_gaps`, NaN is allowed for a missing label, but only if there are several outputs.
+        """
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
         labels = y.toarray() if issparse(y) else y
@@ -91,7 +96,7 @@ def _schema_of(X: Any, needs_names: bool) -> Schema | None:
     """Return the schema of X, or None if nothing is lost by treating X as a matrix of numbers."""
     if issparse(X):
         return None
-    if not (hasattr(X, "columns") or np.asarray(X).dtype.kind in "OUT"):
+    if not (hasattr(X, "columns") or np.asarray(X).dtype.kind in "OUT"):  # These kinds are objects and strings.
         return None
     schema = Schema.of(X)
     # A column of embeddings is spread over several columns of the schema.

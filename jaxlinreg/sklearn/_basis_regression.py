@@ -29,7 +29,7 @@ class BasisRegression:
         basis: the features, without the intercept.
         given: the values of "alpha" and "beta" that the caller gave. The others are tuned.
         fit_intercept: whether a constant feature with a flat prior comes first.
-        tune_widths: whether the basis's own parameters are tuned.
+        tune_widths: whether the basis's own parameters are tuned. Here they are all called widths, as most of them are.
     """
 
     basis: Basis
@@ -42,9 +42,10 @@ class BasisRegression:
         if y.ndim == 1 or y.shape[1] == 1:
             return self._fit_output(x, y, weight)
         posteriors = tuple(self._fit_output(x, np.nan_to_num(labels), weight * ~np.isnan(labels)) for labels in y.T)
-        return jlr.Separate(posteriors, (), _least_learnt_output(posteriors, x, y))
+        return jlr.Separate(posteriors, names=(), lead=_least_learnt_output(posteriors, x, y))
 
     def _fit_output(self, x: Any, y: np.ndarray, weight: np.ndarray) -> "jlr.Posterior":
+        """Tune one output's model, add any intercept, and condition it. `weight` holds the sample weights, (n,)."""
         if not weight.any():
             raise ValueError("Expected a label with a positive sample_weight for each output; all weights are zero.")
         model = self._tune(x, y, weight)
@@ -60,7 +61,7 @@ class BasisRegression:
         to_tune = [name for name in ("alpha", "beta") if name not in self.given]
         model = jlr.Model(self.basis, **self.given)
         if self.fit_intercept:
-            y = y - np.average(y, 0, weight)
+            y = y - np.average(y, axis=0, weights=weight)
 
         # While the widths are tuned, an ordinary constant feature stands in for the intercept.
         bases = [model.basis, Constant()] if self.fit_intercept else [model.basis]
@@ -68,7 +69,8 @@ class BasisRegression:
         widths = [f"basis.{path}" for path in start.basis.declared_paths("tuned")] if self.tune_widths else []
         if widths:
             tuned = jlr.tune(start, x, y, sample_weight=weight, trainable=to_tune + widths).model
-            model = jlr.Model(tuned.basis.bases[0], **self.given)  # type: ignore[attr-defined]
+            without_constant = tuned.basis.bases[0]  # type: ignore[attr-defined]
+            model = jlr.Model(without_constant, **self.given)
         return self._tune_precisions(model, x, y, weight, to_tune) if to_tune else model
 
     def _tune_precisions(
@@ -97,7 +99,7 @@ def default_basis(schema: Schema | None) -> Basis:
     if schema is None or not schema.categories:
         return Identity()
     codes = {column: np.array(schema.codes[column]) for column in schema.categories}
-    # Shares of zero leave the indicators uncentred, so that the levels can stand in for an intercept.
+    # `Linear` subtracts a level's share from its indicator. With zeros, the levels can stand in for an intercept.
     return Linear(levels=codes, shares={column: np.zeros(len(codes[column])) for column in codes})
 
 

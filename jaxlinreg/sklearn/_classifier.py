@@ -40,6 +40,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         self.dtype = dtype
 
     def __sklearn_tags__(self) -> Tags:
+        """Tell scikit-learn that a row may have several classes."""
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
@@ -123,7 +124,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
     def _model_for_fit(self) -> "jlr.Model | str":
         """Return what to pass to `jaxlinreg.fit` as its model."""
         if self.kernel is None:
-            return "smooth"
+            return "smooth"  # This names the default model of `fit`.
         if not isinstance(self.kernel, jlr.Model):
             return jlr.Model(kernel=self.kernel)
         if not self.kernel.has_kernel:
@@ -179,12 +180,15 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
 class _UnsureClass(Criterion):
     """The latent variance times the doubt about the class. A pick lowers the variance near it, so the picks differ."""
 
+    # A pick never raises a score, so selection need not score every row again after each pick.
     scores_can_rise = False
 
     def describe(self, belief: Any, x: jax.Array) -> jax.Array:
+        """Return each row's doubt, which `score` gets as `rows.details`. Picks do not change it."""
         return _doubt(jlr.classify(belief, x))
 
     def score(self, rows: Candidates) -> jax.Array:
+        """Return each row's latent variance, given the picks so far, times its doubt."""
         return rows.variance * rows.details
 
 
@@ -194,9 +198,11 @@ def _doubt(classified: "jlr.Classified") -> jax.Array:
     In a multi-label task, each class competes with its own absence, and the row's least margin counts.
     """
     probabilities = jnp.asarray(classified.probabilities)
-    if classified.label.ndim == 2:
+    is_multi_label = classified.label.ndim == 2
+    if is_multi_label:
         return 1 - jnp.abs(2 * probabilities - 1).min(1)
     if probabilities.shape[1] == 1:  # With one class so far, every row is as likely to be of another.
         return jnp.ones(len(probabilities), probabilities.dtype)
-    first, second = jax.lax.top_k(probabilities, 2)[0].T
+    two_greatest, _ = jax.lax.top_k(probabilities, 2)
+    first, second = two_greatest.T
     return 1 - (first - second)

@@ -77,7 +77,8 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
             if sample_weight is not None:
                 raise ValueError('Only a basis is fitted with sample_weight, and not a kernel, a Model or "auto".')
             belief = jlr.fit(self._learn_inputs(X), labels, model=model)
-            # The automatic model is held as weights, so it has coefficients, and `partial_fit` never makes it grow.
+            # The process that "auto" fits becomes a posterior over a basis. So it has coefficients, and it keeps no
+            # rows, which would make it grow at each `partial_fit`.
             return self._store(belief.to_weights() if isinstance(model, str) else belief)
 
     def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
@@ -152,21 +153,23 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
                     'The only named basis is "auto", which takes no alpha or beta. It always has an intercept, so '
                     "fit_intercept must be True."
                 )
-            return "smooth"
+            return "smooth"  # This names the default model of `fit`, which is what "auto" means here.
         if self.kernel is None and not isinstance(choice, Kernel):
             return None
         kernel = jlr.Model(kernel=choice).kernel  # This refuses anything else, such as a kernel of scikit-learn's.
-        widths = [] if self.tune_widths else [f"kernel.{path}" for path in kernel.declared_paths("widths")]
-        return jlr.Model(kernel, prior_mean=None if self.fit_intercept else 0.0, fixed=[*given, *widths], **given)
+        fixed_widths = [] if self.tune_widths else [f"kernel.{path}" for path in kernel.declared_paths("widths")]
+        prior_mean = None if self.fit_intercept else 0.0  # With None, `fit` takes the labels' mean.
+        return jlr.Model(kernel, prior_mean=prior_mean, fixed=[*given, *fixed_widths], **given)
 
     def _fit_basis(self, X: ArrayLike, labels: np.ndarray, weight: np.ndarray) -> "jlr.Posterior | jlr.Separate":
         """Return the posterior of a regression on the basis. If X is a table, the posterior reads tables too."""
-        x = self._learn_inputs(X, needs_names=getattr(self.basis, "input_schema", None) is not None)
+        basis_reads_tables = getattr(self.basis, "input_schema", None) is not None
+        x = self._learn_inputs(X, needs_names=basis_reads_tables)
         # A Model turns a plain function into a Basis.
         basis = default_basis(self._schema) if self.basis is None else jlr.Model(cast(Basis, self.basis)).basis
         if self._schema is not None:
             schema = basis.input_schema
-            if schema is None:
+            if schema is None:  # `Encoded` gives the basis a schema, by which it turns a table into numbers.
                 basis, schema = Encoded(basis, self._schema), self._schema
             x = np.asarray(schema.encode(x, "X"), self.dtype)
         check_consistent_length(x, labels)
