@@ -47,12 +47,13 @@ def batches_of_sources(
     n = inputs.shape[0]
     weight = 1.0 if sample_weight is None else sample_weight
     weights = Source(np.broadcast_to(weight, n) if np.ndim(weight) == 0 else weight, "sample_weight")
+    # A Source presents a vector as one column, and keeps the caller's shape as `original_shape`.
     if labels.shape[0] != n or weights.shape != (n, 1):
         raise ValueError(
             f"Expected y and sample_weight with one row per row of x ({n}); "
             f"got shapes {labels.original_shape} and {weights.original_shape}."
         )
-    size = rows_per_chunk(chunk_size, inputs.read(0, 1))
+    size = rows_per_chunk(chunk_size, sample=inputs.read(0, 1))
 
     def read_batch(start: int) -> LabelledBatch:
         x, y, weight = (source.read(start, start + size) for source in (inputs, labels, weights))
@@ -88,12 +89,13 @@ def _read_batch(belief: Belief, item: Any, where: str) -> LabelledBatch:
     """Check one item of a user's iterable, and return it as arrays. `where` names the item in errors."""
     if not isinstance(item, tuple | list) or len(item) not in (2, 3):
         raise TypeError(f"Expected (x, y) or (x, y, sample_weight) as {where}; got {type(item).__name__}.")
-    table = item[0]
-    refuse_float32_inputs((belief,), table, where)
+    table, labels = item[:2]
+    refuse_float32_inputs((belief,), table, where)  # This raises only if the belief needs a column in float64.
     source = read_source(component_of(belief), table, where)
     x = source.read(0, source.shape[0])
-    y = host_array(_modelled_labels(belief, table, item[1]), where)
-    weight = host_array(aligned_by_index(item[2], "sample_weight", table) if len(item) == 3 else 1.0, where)
+    y = host_array(_modelled_labels(belief, table, labels), where)
+    sample_weight = aligned_by_index(item[2], "sample_weight", table) if len(item) == 3 else 1.0
+    weight = host_array(sample_weight, where)
     if y.ndim not in (1, 2) or len(y) != len(x) or weight.shape not in ((), (len(x),)):
         raise ValueError(
             f"Expected x (n, d), y (n,) or (n, t), and sample_weight (n,) in {where}; "
@@ -105,7 +107,7 @@ def _read_batch(belief: Belief, item: Any, where: str) -> LabelledBatch:
 def _modelled_labels(belief: Belief, x: Any, y: Any) -> Any:
     """Return the labels in the order of x's rows, and with the columns that the belief models.
 
-    For a classifier, the classes become indicator columns.
+    The order changes only if both have a pandas index. For a classifier, the classes become indicator columns.
     """
     y = aligned_by_index(y, "y", x)
     # A `Separate` has one belief for each output, and needs the columns of y in the order of those outputs.

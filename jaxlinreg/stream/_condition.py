@@ -64,6 +64,7 @@ def condition(
         chunk_size: the number of rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
+    # `for_table` looks up in x any columns that a kernel names.
     belief = belief if y is None else for_table(belief, cast(Table, x))
     view = view_of(belief)
     n_rows: int | None
@@ -117,6 +118,7 @@ def _compress_stream(
     """Compress each chunk on the device, while the next is read, and merge the results on the host."""
 
     def launch(chunk: LabelledChunk) -> Compressed:
+        """Start to compress a chunk. Raise if float32 would round its labels' variation away."""
         x, y, weight = chunk.batch
         refuse_erased_labels(y[: chunk.n_real], noise_variance_of(view.model))
         return run_program(_compress_chunk, (view,), (read_labelled_rows(view.basis, as_array(x, "x"), y, weight),))
@@ -127,11 +129,13 @@ def _compress_stream(
     with stream_counter(progress, n_rows) as counter:
         counter.start_pass()
         for chunk, compressed in prefetched(chunks, launch):
-            if compressed.status.fault != int(Fault.NO_EVIDENCE):  # A chunk's sample weights may all be zero.
-                # This raises for a bad row. It does not warn of lost digits, since that depends on all
-                # the rows and the prior, and the final conditioning gives it.
+            # `NO_EVIDENCE` means that all the sample weights are zero, which is allowed in a chunk.
+            if compressed.status.fault != int(Fault.NO_EVIDENCE):
+                # This raises for a bad row. A warning of lost digits depends on all the rows and the prior, so it is
+                # left to the final conditioning.
                 compressed.status.report(first_row=n_done, warn_of_rounding=False)
-            block = np.column_stack([compressed.rows, compressed.targets]).astype(float)
+            chunk_features, chunk_labels = compressed.rows, compressed.targets
+            block = np.column_stack([chunk_features, chunk_labels]).astype(float)
             stacked = block if merged is None else np.concatenate([merged, block])
             merged = np.asarray(np.linalg.qr(stacked, mode="r"))
             n_done += chunk.n_real
@@ -139,17 +143,18 @@ def _compress_stream(
     if merged is None:
         raise ValueError(_NO_ROWS)
     # Every chunk has the same columns, so the last one gives the shapes and the types.
-    features, labels = np.split(merged.astype(compressed.rows.dtype), [compressed.rows.shape[1]], axis=1)
+    features, labels = np.split(merged.astype(chunk_features.dtype), [chunk_features.shape[1]], axis=1)
     x, y, _ = chunk.batch
     return _CompressedStream(features, labels[:, 0] if y.ndim == 1 else labels, jax.ShapeDtypeStruct(x.shape, x.dtype))
 
 
 def _compress_chunk(view: WeightSpace, data: LabelledRows, *, axes: Axes) -> Compressed:
     """Compress one chunk to at most m rows. `axes` names the device axes over which its rows are sharded."""
-    # The prior mean of the weights is needed only for its length m and its dtype.
-    mean = view.prior_for(data).mean
-    featurize, data = prepare_observations(view.model, data, mean.dtype)
-    return compress(featurize, data, len(mean), mean.dtype, axes)
+    prior_mean = view.prior_for(data).mean
+    n_features, dtype = len(prior_mean), prior_mean.dtype
+    # This gives the feature map, and adds to each row's noise the variance of any features that labels do not update.
+    featurize, data = prepare_observations(view.model, data, dtype)
+    return compress(featurize, data, n_features, dtype, axes)
 
 
 def _condition_on_compressed(belief: Belief, view: WeightSpace, stream: _CompressedStream) -> Posterior | Process:

@@ -2,7 +2,8 @@
 
 These functions validate their arguments and gather them into a *job*, which `_selection` carries out as it does for a
 pool in memory. A *source* is an array, perhaps on disk, that is read by slices of rows. The pool has n rows of d
-inputs, and β is the model's noise precision (inverse variance).
+inputs, and β is the model's noise precision (inverse variance). `for_table` looks up in the pool any columns that a
+kernel names, and `in_belief_precision` turns float64 on if the belief needs it.
 """
 
 import numpy as np
@@ -49,9 +50,8 @@ def score(
     n = source.shape[0]
     job = as_job(belief, source, criterion, pending)
     with stream_counter(progress, n) as counter:
-        return np.array(
-            score_source(job, source, PerRowArguments.of(pool, n, noise_scale=noise_scale), chunk_size, counter)
-        )
+        per_row = PerRowArguments.of(pool, n, noise_scale=noise_scale)
+        return np.array(score_source(job, source, per_row, chunk_size, counter))
 
 
 @in_belief_precision
@@ -99,7 +99,7 @@ def select(
     n = source.shape[0]
     per_row = PerRowArguments.of(pool, n, mask, cost, noise_scale, groups)
     job = as_job(belief, source, criterion, pending, per_row.mask, k)
-    job = with_pick_limits(job, n, k, per_row, replace, budget, per_group)
+    job = with_pick_limits(job, n, k, per_row, repeats=replace, budget=budget, per_group=per_group)
     warn_if_batch_outgrows_model(job, n)
     with stream_counter(progress, n, job.n_wanted) as counter:
         return select_source(job, source, per_row, chunk_size, counter)

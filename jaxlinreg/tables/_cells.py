@@ -71,8 +71,10 @@ def columns_of(table: Any, name: str) -> dict[str, Column]:
         keys = dict.fromkeys(key for row in table for key in row)
         table = {key: [row.get(key) for row in table] for key in keys}
     if isinstance(table, Mapping):
-        return _columns_of_mapping(aligned_by_index(table, name, table, name), name)
-    headings = data_columns(table)
+        # Columns that are pandas Series are put in the order of the first one's index.
+        aligned = aligned_by_index(table, name, table=table, table_name=name)
+        return _columns_of_mapping(aligned, name)
+    headings = data_columns(table)  # This leaves out any that hold a pandas index.
     if len(set(map(str, headings))) < len(headings):
         raise ValueError(f"Expected columns with different names in {name}; got {headings}.")
     return {str(heading): table[heading] for heading in headings}
@@ -173,6 +175,7 @@ def spelling(cell: object) -> str:
     if isinstance(cell, float | np.floating):
         # Adding zero turns −0.0 into 0.0.
         return "" if np.isnan(cell) else str(cell + 0).removesuffix(".0")
+    # The missing values of pandas, NaT and NA, are known by their types' names. NaT is also a date.
     if isinstance(cell, np.datetime64 | datetime.date) and type(cell).__name__ != "NaTType":
         return _spell_date(cell)
     is_missing = cell is None or type(cell).__name__ in ("NAType", "NaTType")
@@ -207,9 +210,9 @@ def exact_cells_of(column: Column) -> np.ndarray:
     cells = cells_of(column)
     if cells.dtype.kind != "f" or isinstance(column, np.ndarray) or not (np.abs(cells) >= _LARGEST_WHOLE).any():
         return cells
-    if hasattr(column, "to_pylist"):
+    if hasattr(column, "to_pylist"):  # It is from Arrow.
         return np.array(column.to_pylist(), object)
-    if hasattr(column, "to_list") or hasattr(column, "isna"):
+    if hasattr(column, "to_list") or hasattr(column, "isna"):  # It is from Polars or pandas.
         return np.fromiter(column, object)
     return cells
 
@@ -229,21 +232,21 @@ def factorise(column: Column) -> tuple[list[str], np.ndarray]:
     return [spelling(cell) for cell in position_of], positions
 
 
-def numbers_in(column: Column, label: str, name: str) -> np.ndarray:
-    """Return a numeric column, (n,), with NaN for a missing value. `label` is its heading, and `name` its table's."""
+def numbers_in(column: Column, heading: str, name: str) -> np.ndarray:
+    """Return a numeric column, (n,), with NaN for a missing value. `heading` and `name` are for errors."""
     cells = cells_of(column)
     # For speed, only the first 100 objects are searched for vectors.
     if cells.ndim > 1 or (cells.dtype == object and any(np.ndim(cell) for cell in cells[:100])):
         raise TypeError(
-            f"Column {label!r} of {name} holds vectors. Pass them as an array, as np.stack makes it, or give each "
+            f"Column {heading!r} of {name} holds vectors. Pass them as an array, as np.stack makes it, or give each "
             "entry a column of its own."
         )
     if cells.dtype.kind in "biuf":
         return cells
     if cells.dtype != object or _has_text(cells):
         culprit = next((repr(str(cell)) for cell in cells if isinstance(cell, str)), cells.dtype)
-        raise TypeError(f"Expected numbers in column {label!r} of {name}; got {culprit}. Convert it or leave it out.")
+        raise TypeError(f"Expected numbers in column {heading!r} of {name}; got {culprit}. Convert it or leave it out.")
     try:
         return np.array([cell if spelling(cell) else np.nan for cell in cells], float)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"Expected numbers or text in column {label!r} of {name}: {error}") from None
+        raise TypeError(f"Expected numbers or text in column {heading!r} of {name}: {error}") from None

@@ -56,25 +56,27 @@ class Classes:
             _check_class_count(len(values))
             return cls(values, threshold=_DEFAULT_THRESHOLD)
         column = _only_column(y)
+        # Each distinct label is read once, from its first row.
         _, positions = factorise(column)
         _, first_rows = np.unique(positions, return_index=True)
-        cells = exact_cells_of(column)
+        cells = exact_cells_of(column)  # This is an array in which no large integer has been rounded to a float.
         observed = [_read_class(cells[row], int(row)) for row in first_rows]
-        declared = [_read_class(cell, 0) for cell in getattr(getattr(column, "dtype", None), "categories", ())]
+        categories = getattr(getattr(column, "dtype", None), "categories", ())
+        declared = [_read_class(cell, row=0) for cell in categories]  # These have no row, so an error names the first.
         return cls(_sort_classes([*declared, *observed]))
 
     @property
     def array(self) -> np.ndarray:
         """Return the classes as an array, (c,). It holds objects if their types differ, so that each keeps its type."""
         have_one_type = len(set(map(type, self.values))) == 1
-        return np.array(self.values, None if have_one_type else object)
+        return np.array(self.values, dtype=None if have_one_type else object)
 
     def indicators(self, y: Table) -> np.ndarray:
         """Return the labels' indicators in float32: (n, c), or (c,) for a lone label."""
         if self.threshold is not None:
             tags = tags_in(y)
             return self._indicators_of_table(y) if tags is None else self._indicators_of_tags(tags)
-        spellings, positions = factorise(_only_column(y))
+        spellings, positions = factorise(_only_column(y))  # Row i has the label spellings[positions[i]].
         position_of = self._positions_by_spelling()
         class_of_row = np.array([position_of.get(spelt, -1) for spelt in spellings], int)[positions]
         unknown_rows = np.flatnonzero(class_of_row < 0)
@@ -116,8 +118,9 @@ class Classes:
     def margins(self, means: np.ndarray) -> np.ndarray:
         """Return each row's margin, (n,): how far its indicators' means, (n, c), are from changing the prediction.
 
-        The margin is the largest mean minus the second largest. With a threshold it is 2 min |mean − threshold| over
-        the classes, where the 2 gives means of exactly 0 and 1 a margin of 1 in both cases, at a threshold of ½.
+        The margin is the largest mean minus the second largest, which needs two classes or more. With a threshold it is
+        2 min |mean − threshold| over the classes. The 2 makes the two kinds agree: at a threshold of ½, means of
+        exactly 0 and 1 have a margin of 1.
         """
         if self.threshold is not None:
             return 2 * np.abs(means - self.threshold).min(1)

@@ -25,6 +25,7 @@ def level_value(level: str, otherwise: float = math.nan) -> float:
         value = float(level)
     except ValueError:
         return otherwise
+    # The second test admits integers whose float is rounded, or is spelt with an exponent.
     is_plain = spelling(value) == level or (level.lstrip("-").isdecimal() and str(int(level)) == level)
     return value if is_plain and math.isfinite(value) else otherwise
 
@@ -58,4 +59,4 @@ def unseen_code(codes: Sequence[float]) -> float:
 
 def sort_levels(levels: set[str]) -> list[str]:
     """Put the numbers first, by value, and then the text. The spelling of a missing value, "", is left out."""
-    return sorted(levels - {""}, key=lambda level: (level_value(level, math.inf), level))
+    return sorted(levels - {""}, key=lambda level: (level_value(level, otherwise=math.inf), level))

@@ -32,7 +32,7 @@ def _read_texts(values: Iterable[str], what: str) -> list[str]:
     texts = list(values.to_pylist() if hasattr(values, "to_pylist") else values)
     for row, text in enumerate(texts):
         if not isinstance(text, str) or not text.strip():
-            shown = repr(text) if spelling(text) else "empty"
+            shown = repr(text) if spelling(text) else "empty"  # `spelling` gives "" for None, NaN and the like.
             problem = f"is {shown}; expected text"
             raise RowError(f"Row {row} of the {what} {problem}.", [row], problem)
     return [text.strip() for text in texts]
@@ -55,6 +55,7 @@ def sites(sequences: Iterable[str]) -> np.ndarray:
         row = misaligned[0]
         problem = f"has {lengths[row]} letters, where most have {usual_length}. Align them first, with - for a gap"
         raise RowError(f"Row {row} of the sequences {problem}.", misaligned, problem)
+    # Viewing fixed-width strings as strings of one character splits them into letters.
     return np.array(texts, f"U{usual_length}").view("U1").reshape(len(texts), usual_length)
 
 
@@ -97,21 +98,21 @@ def fingerprints(
         raise ValueError(f'Expected "isomer", "inchi", True or False for distinct; got {distinct!r}.')
 
     texts = _read_texts(smiles, "SMILES")
-    n_bits = as_count(n_bits, "n_bits", 8)
+    n_bits = as_count(n_bits, "n_bits", minimum=8)
     if len(texts) * n_bits > MAX_ENTRIES:
         raise ValueError(f"{len(texts):,} × {n_bits:,} bits is over the limit of {MAX_ENTRIES:,}. Write them in parts.")
     n_workers = max(min(joblib.effective_n_jobs(n_jobs), len(texts) // _LEAST_PER_WORKER), 1)
     batches = [slice(start, start + _BATCH_SIZE) for start in range(0, len(texts), _BATCH_SIZE)]
     bits = np.zeros((len(texts), n_bits), np.uint8)
     is_molecule = np.zeros(len(texts), bool)
-    with stage("Fingerprints", len(texts)):
+    with stage("Fingerprints", total=len(texts)):  # `stage` and `tick` report progress, if anything is listening.
         # RDKit holds the GIL, so the workers are processes.
         results = joblib.Parallel(n_workers, return_as="generator")(
             joblib.delayed(fingerprint_batch)(texts[rows], kind, n_bits, distinct) for rows in batches
         )
         for rows, result in zip(batches, results, strict=True):
             bits[rows], is_molecule[rows] = result
-            tick(min(rows.stop, len(texts)))
+            tick(done=min(rows.stop, len(texts)))
     _check_all_are_molecules(texts, is_molecule)
     _warn_of_collisions(texts, bits)
     return bits
@@ -136,7 +137,7 @@ def _warn_of_collisions(texts: list[str], bits: np.ndarray) -> None:
     # Each text is paired with the first one that has its fingerprint.
     first_texts: dict[bytes, str] = {}
     pairs = set()
-    for packed, text in zip(np.packbits(bits, 1), texts, strict=True):
+    for packed, text in zip(np.packbits(bits, axis=1), texts, strict=True):
         first_text = first_texts.setdefault(packed.tobytes(), text)
         if text != first_text:
             pairs.add((first_text, text))

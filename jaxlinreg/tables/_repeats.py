@@ -16,7 +16,8 @@ from .._runtime.types import Table
 from ._cells import columns_of, is_category, is_table
 from ._schema import Schema
 
-# Numbers within this relative tolerance are taken for one number that was written to text and parsed again.
+# Numbers within this relative tolerance are taken for one number that was written to text and parsed again. It is
+# about a thousand times float64's precision.
 _SAME_NUMBER = 2.0**-42
 # This stands in for NaN, so that a missing value matches only another missing value.
 _MISSING = 1e300
@@ -115,23 +116,23 @@ def already_run(pool: Table, runs: Table) -> np.ndarray:
     >>> jlr.tables.already_run([[0.1], [2 / 15], [0.7]], [[0.1333]]).tolist()
     [False, True, False]
     """
-    categories: tuple[int, ...] = ()
-    if is_table(pool) or is_table(runs):
+    categorical_columns: tuple[int, ...] = ()
+    if is_table(pool) or is_table(runs):  # One has names or text, so both are encoded as numbers by one schema.
         table = runs if is_table(runs) else pool
         categorical = [column for column, cells in enumerate(columns_of(table, "runs").values()) if is_category(cells)]
         schema = Schema.of(table, pool, categorical=categorical)
         pool = schema.encode(pool, "pool")
         runs = schema.encode(runs, "runs")
-        categories = schema.categories
+        categorical_columns = schema.categories
     pool_rows = pool if isinstance(pool, np.ndarray) else host_array(pool, "pool")
     run_rows = host_array(runs, "runs")
     if pool_rows.ndim != 2 or run_rows.shape[1:] != pool_rows.shape[1:]:
         raise ValueError(f"Expected a pool (n, d) and runs (rows, d); got {pool_rows.shape} and {run_rows.shape}.")
-    return _mark_repeats(pool_rows, run_rows, categories)
+    return _mark_repeats(pool_rows, run_rows, categorical_columns)
 
 
-def _mark_repeats(pool: np.ndarray, runs: np.ndarray, categories: tuple[int, ...]) -> np.ndarray:
-    """Mark the rows that `already_run` describes. The columns at the positions `categories` must match exactly."""
+def _mark_repeats(pool: np.ndarray, runs: np.ndarray, categorical_columns: tuple[int, ...]) -> np.ndarray:
+    """Mark the rows that `already_run` describes. The categorical columns, given by position, must match exactly."""
     is_repeat = np.zeros(len(pool), bool)
     if len(runs) == 0 or len(pool) == 0:
         return is_repeat
@@ -141,7 +142,7 @@ def _mark_repeats(pool: np.ndarray, runs: np.ndarray, categories: tuple[int, ...
     spans = np.ma.masked_invalid(sample).ptp(0).filled(0)
     sizes = _magnitudes(runs)
     tolerances = np.maximum(rounding_tolerance(sizes, spans), 2 * storage_error * sizes)
-    tolerances[:, list(categories)] = 0
+    tolerances[:, list(categorical_columns)] = 0
     for run, rows, differences in _find_near_rows(pool, runs, tolerances):
         nearest = (differences / np.where(tolerances[run] > 0, tolerances[run], 1)).sum(1).argmin()
         is_as_near = (differences <= differences[nearest] + _SAME_NUMBER * sizes[run]).all(1)

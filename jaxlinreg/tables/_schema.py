@@ -40,9 +40,10 @@ from ._cells import (
 )
 from ._codes import can_be_codes, default_codes, level_value, sort_levels, unseen_code
 
-# A vector with more entries than this is an embedding.
+# A column of vectors is spread over a column for each entry. With more entries than this, it counts as an embedding.
 _LONGEST_SHORT_VECTOR = 8
-# A saved schema may spell a date in full, to its unit or with its time zone.
+# This matches a date and time such as "2024-01-31 00:00:00+01:00". A saved schema may hold a level in that form, which
+# `spelling` would now shorten and convert to UTC.
 _FULL_DATE = r"\d{4}-(0\d|1[012])-[0-3]\d[T ]\d\d:\d\d:\d\d(\.\d+)?([+-]\d\d:\d\d)?"
 
 
@@ -111,8 +112,8 @@ class Schema:
         """
         cells_by_heading = input_columns(x, "x") if is_table(x) else {}
         n_columns = len(cells_by_heading) if cells_by_heading else Source(x, "x").shape[1]
-        names_only = cls(tuple(cells_by_heading), [None] * n_columns)
-        categorical_columns = names_only.positions(categorical, "categorical")
+        names_only = cls(tuple(cells_by_heading), levels=[None] * n_columns)
+        categorical_columns = names_only.positions(categorical, name="categorical")
         for column, (heading, cells) in enumerate(cells_by_heading.items()):
             if column not in categorical_columns and is_category(cells):
                 _refuse_numbers_as_text(cells, heading if has_names(x) else column)
@@ -137,7 +138,8 @@ class Schema:
         entries: dict[str, list[int]] = {}
         for column, heading in enumerate(self.names):
             if match := re.fullmatch(r"(.+)\[\d+\]", heading):
-                entries.setdefault(match[1], []).append(column)
+                vector_name = match[1]
+                entries.setdefault(vector_name, []).append(column)
         return [positions for positions in entries.values() if len(positions) > _LONGEST_SHORT_VECTOR]
 
     def label(self, column: int) -> str:
@@ -285,7 +287,7 @@ class Schema:
         code_of[""] = math.nan
         unseen = unseen_code(self._codes_of(column))
         if self._codes_are_values(column):
-            return np.array([code_of.get(level, level_value(level, unseen)) for level in spellings], float)
+            return np.array([code_of.get(level, level_value(level, otherwise=unseen)) for level in spellings], float)
         return np.array([code_of.get(level, unseen) for level in spellings], float)
 
     def _codes_are_values(self, column: int) -> bool:
@@ -294,7 +296,7 @@ class Schema:
 
     def _encode_category(self, column: int, cells: Column) -> np.ndarray:
         """Return the code of each cell, (n,), in float32, and warn of unseen levels."""
-        spellings, positions = factorise(cells)
+        spellings, positions = factorise(cells)  # Row i has the level spellings[positions[i]].
         codes = self._look_up_codes(column, spellings).astype(np.float32)
         is_unseen = ~np.isnan(codes) & ~np.isin(codes, np.array(self.codes[column], np.float32))
         self._warn_of_unseen(column, [spellings[position] for position in np.flatnonzero(is_unseen)])

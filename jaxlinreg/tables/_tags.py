@@ -27,6 +27,7 @@ def tags_in(y: Table) -> list[list[object]] | None:
         raise RowError(f"Row {bad_rows[0]} of y {problem}. {advice}.", bad_rows, problem)
     tags = [list(cell) for cell in cells]
     is_rectangular = len(set(map(len, tags))) == 1 and not any(isinstance(cell, Set) for cell in cells)
+    # Equally long rows of numbers may be a matrix, and not tags.
     if is_rectangular and not any(isinstance(tag, str) for row_tags in tags for tag in row_tags):
         if isinstance(y, list | tuple):
             return None
