@@ -135,7 +135,7 @@ def read_rows(schema: Schema, table: Table, name: str, takes_missing: bool) -> n
     rows = np.array(reader.read(0, reader.shape[0]))
     n_columns = len(schema.levels)
     if rows.shape[1] != n_columns:
-        raise ValueError(f"Expected {name} with {n_columns} columns, like the pool; got {reader.original_shape}.")
+        raise ValueError(f"Expected {name} with {n_columns} columns; got {reader.original_shape}.")
     refuse_rows(np.isinf(rows), name, "has an infinity")
     if not takes_missing:
         refuse_rows(np.isnan(rows), name, "has a missing value", 'Correct it, remove it, or pass missing="fill"')

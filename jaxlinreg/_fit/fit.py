@@ -21,7 +21,7 @@ from .constants import FIT_LEFT_OUT_ROWS, FIT_TUNING_ROWS, MAX_CENTERS, Hyperpri
 from .doubtful import mark_missing_codes, without_slips
 from .fitted_output import FittedOutput, join_outputs, unconditioned_outputs
 from .labels import Bounds, Limits
-from .tuned_model import Capacity, ModelSettings, TunedModel, tune_output
+from .tuned_model import ModelSettings, RowLimits, TunedModel, tune_output
 
 
 def fit(
@@ -105,7 +105,7 @@ def _preprocess(
         prior=Hyperprior(),
         n_tuning_rows=FIT_TUNING_ROWS,
         dtype=data.dtype,
-        capacity=Capacity(n_factored=n_centers or MAX_CENTERS, max_calibration_rows=FIT_LEFT_OUT_ROWS),
+        row_limits=RowLimits(n_factored=n_centers or MAX_CENTERS, max_calibration_rows=FIT_LEFT_OUT_ROWS),
     )
 
 

@@ -3,7 +3,7 @@
 `unconditioned_outputs` chooses a floating-point type that suffices, and gives a `FittedOutput` for each model. Its
 methods then condition it and calibrate it, and each returns a changed copy. A *belief* is a prior or a posterior. Its α
 and β are the inverse variances of the prior and of the noise. *Encoded* inputs are numbers, with a code for each level
-of a categorical column. To *factor* rows is to put them in a Gaussian process's Cholesky factor, whose size `Capacity`
+of a categorical column. To *factor* rows is to put them in a Gaussian process's Cholesky factor, whose size `RowLimits`
 bounds. The *warp* is a monotone map of the labels (see warp.py), and *earlier tasks* are related data sets, from
 `suggest(earlier=...)`. The *pool* is the candidate rows, and *picks* are those that `suggest` chooses.
 
@@ -36,9 +36,8 @@ from ..kernels import Composed, Kernel
 from ..tables import Schema
 from .calibration import NORMAL_95, LeftOutRows, pure_error_bound, variance_inflation, with_temperature
 from .constants import AVERAGED_ROWS, FLOAT32_RANGE, LABELS_PER_HELD_OUT, PICKS_NOISE_OVER_ROUNDING
-from .tuned_model import Capacity, ModelSettings, TunedModel, is_process_model, rounding_floor
+from .tuned_model import ModelSettings, RowLimits, TunedModel, is_process_model, rounding_floor
 from .warp import LabelWarp
-
 
 # Predictions stay in float64 if a variance is beyond 10 to the power ± this. Float32 itself ends near 10^±38.
 _LARGEST_VARIANCE_EXPONENT = 30
@@ -54,7 +53,7 @@ class FittedOutput:
         labels: their warped labels, (n,), or their classes' indicators, (n, classes).
         noise_scale: row i has the noise variance noise_scale[i] / β.
         tuned: the tuned model that it was made from.
-        capacity: how many rows a Gaussian process is conditioned and calibrated on.
+        row_limits: how many rows a Gaussian process is conditioned and calibrated on.
         seed: the seed of the order in which rows are sampled.
         left_out: a Gaussian process's errors at some rows, each predicted without its own label, once
             `conditioned_on_sample` or `conditioned_on_all` has stored them.
@@ -66,7 +65,7 @@ class FittedOutput:
     labels: np.ndarray
     noise_scale: np.ndarray
     tuned: TunedModel
-    capacity: Capacity
+    row_limits: RowLimits
     seed: int
     left_out: LeftOutRows | None = None
     earlier_means: Basis | None = None
@@ -92,14 +91,14 @@ class FittedOutput:
         return is_process_model(self.model)
 
     @property
-    def exceeds_capacity(self) -> bool:
+    def has_too_many_to_factor(self) -> bool:
         """Say whether there are more labels than can be factored. A basis takes any number."""
-        return self.is_process and len(self.x) > self.capacity.n_factored
+        return self.is_process and len(self.x) > self.row_limits.n_factored
 
     @property
     def factored_rows(self) -> np.ndarray:
         """Return the positions of as many rows as can be factored, in random order."""
-        return self._random_rows(self.capacity.n_factored if self.exceeds_capacity else len(self.x))
+        return self._random_rows(self.row_limits.n_factored if self.has_too_many_to_factor else len(self.x))
 
     def _random_rows(self, count: int) -> np.ndarray:
         """Return the first `count` positions of one random order of the rows, which the seed fixes."""
@@ -118,7 +117,7 @@ class FittedOutput:
         fitted, factor = self._conditioned_with_factor(rows, self.model)
         if factor is None:
             return fitted
-        count = min(self.capacity.max_calibration_rows, len(rows))
+        count = min(self.row_limits.max_calibration_rows, len(rows))
         return dataclasses.replace(fitted, left_out=LeftOutRows(rows[-count:], *factor.left_out_errors(count)))
 
     def conditioned_on_all(self) -> "FittedOutput":
@@ -127,13 +126,13 @@ class FittedOutput:
         Past the rows that can be factored, the variance rests on a sample, and conjugate gradients find the mean given
         every row. The errors then come from a second solve, from which a few rows are held out together.
         """
-        if not self.exceeds_capacity:
+        if not self.has_too_many_to_factor:
             return self.conditioned_on_sample()
         n = len(self.x)
         order = self._random_rows(n)
-        n_held_out = min(self.capacity.max_calibration_rows, n // LABELS_PER_HELD_OUT + 1)
+        n_held_out = min(self.row_limits.max_calibration_rows, n // LABELS_PER_HELD_OUT + 1)
         held_out = order[-n_held_out:]
-        fitted = self.conditioned_on(order[: min(self.capacity.n_factored, n - n_held_out)])
+        fitted = self.conditioned_on(order[: min(self.row_limits.n_factored, n - n_held_out)])
         with in_float64():
             means = solve_posterior_means(self.model, self._labelled_rows(order, default_float()), n_held_out)
         with precision_for(self.model):
@@ -158,9 +157,9 @@ class FittedOutput:
                 return dataclasses.replace(
                     self, belief=condition(model, data.x, data.y, noise_scale=data.noise_scale)
                 ), None
-            min_padded_rows = self.capacity.min_padded_rows
+            min_padded_rows = self.row_limits.min_padded_rows
             factor = HostFactor.of(model, self.x[rows], self.labels[rows], self.noise_scale[rows], min_padded_rows)
-            process = factor.process(min_padded_rows, self.capacity.n_covariance)
+            process = factor.process(min_padded_rows, self.row_limits.n_covariance)
         return dataclasses.replace(self, belief=process), factor
 
     def _labelled_rows(self, rows: np.ndarray, dtype: np.dtype) -> LabelledRows:
@@ -314,12 +313,12 @@ def _unconditioned_output(tuned: TunedModel, settings: ModelSettings, result_dty
         # Later calls can then refuse float32 in the columns whose variation it would round away.
         model = with_float64_columns_noted(cast_floats(model, np.dtype(float)), _all_inputs(tuned, settings))
     noise_scale = (tuned.noise_shares / float(tuned.model.beta) + np.square(tuned.known_noise)) / tuned.noise_variance
-    return FittedOutput(model, tuned.x, tuned.labels, noise_scale, tuned, settings.capacity, settings.seed)
+    return FittedOutput(model, tuned.x, tuned.labels, noise_scale, tuned, settings.row_limits, settings.seed)
 
 
 def _with_noise_for_float32(tuned: TunedModel, settings: ModelSettings) -> TunedModel:
     """Raise the noise of every label to at least the floor at which float32 is accurate enough to pick rows."""
-    n_rows = min(len(tuned.x), settings.capacity.n_factored) + settings.n_future_rows
+    n_rows = min(len(tuned.x), settings.row_limits.n_factored) + settings.n_future_rows
     floor = rounding_floor(n_rows, settings.dtype, PICKS_NOISE_OVER_ROUNDING) * tuned.prior_variance
     if tuned.least_noise_variance * np.min(tuned.noise_shares, initial=1) >= floor:
         return tuned

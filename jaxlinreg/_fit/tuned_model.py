@@ -53,7 +53,7 @@ from .polynomial import polynomial_terms, tune_polynomial
 from .warp import LabelWarp
 
 
-class Capacity(NamedTuple):
+class RowLimits(NamedTuple):
     """How many rows a Gaussian process works with.
 
     Attributes:
@@ -83,7 +83,7 @@ class ModelSettings:
         prior: the priors on the default model's hyperparameters.
         n_tuning_rows: how many random rows a Gaussian process is tuned on.
         dtype: that of the caller's data.
-        capacity: how many rows a Gaussian process is conditioned and calibrated on.
+        row_limits: how many rows a Gaussian process is conditioned and calibrated on.
         n_from_each_half: the least number of tuning rows from each half of the labels' range, if that half has so many.
         n_future_rows: how many pending rows and picks will be observed after the labelled ones.
         width_factor: what the widths of the default model's Matérn kernel are multiplied by after tuning.
@@ -104,7 +104,7 @@ class ModelSettings:
     prior: Hyperprior
     n_tuning_rows: int
     dtype: np.dtype
-    capacity: Capacity
+    row_limits: RowLimits
     n_from_each_half: int = 0
     n_future_rows: int = 0
     width_factor: float = 1.0
@@ -340,7 +340,7 @@ def _tuning_sample(
     z = settings.preprocessing.standardised(x)
     if settings.earlier_means is not None:
         z = np.column_stack([z, features_at(settings.earlier_means, x)])
-    n_padded = padded_sample_size(max(len(x), settings.capacity.min_padded_rows), settings.n_tuning_rows)
+    n_padded = padded_sample_size(max(len(x), settings.row_limits.min_padded_rows), settings.n_tuning_rows)
     return TuningSample(
         z, shares=(labels - warp.low) / warp.span, known_noise=known_noise / warp.span, n_padded=n_padded
     )

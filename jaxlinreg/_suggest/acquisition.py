@@ -70,7 +70,7 @@ class Acquisition:
         callers_criterion: the criterion that the caller gave, if the picks go by that.
         callers_targets: the encoded rows that the caller wants to learn about, if any.
         sought_class: the position of a class whose rows are sought.
-        has_full_models: whether the models are the *exact* ones, which are reported from. The *quick* ones, which only
+        has_exact_models: whether the models are the *exact* ones, which are reported from. The *quick* ones, which only
             pick, may have a floor under their noise, and a covariance that rests on a sample of the labels.
         takes_callers_inputs: whether the models take raw tables, and not encoded rows.
     """
@@ -85,7 +85,7 @@ class Acquisition:
     callers_criterion: Criterion | None
     callers_targets: np.ndarray | None
     sought_class: int | None
-    has_full_models: bool
+    has_exact_models: bool
     takes_callers_inputs: bool = False
 
     @property
@@ -134,9 +134,9 @@ class Acquisition:
         """Return a copy in which each model with too many labels to factor is conditioned on those nearest to x."""
 
         def near_x(fitted: FittedOutput) -> FittedOutput:
-            if not fitted.exceeds_capacity or len(x) == 0:
+            if not fitted.has_too_many_to_factor or len(x) == 0:
                 return fitted
-            return fitted.conditioned_on(nearest_rows(fitted.model, fitted.x, x, fitted.capacity.n_factored))
+            return fitted.conditioned_on(nearest_rows(fitted.model, fitted.x, x, fitted.row_limits.n_factored))
 
         return self.map_models(near_x)
 

@@ -19,22 +19,22 @@ def build_acquisition(problem: SuggestProblem, strategy: Strategy, surrogates: S
     settings = quick_settings(problem, strategy, surrogates.settings)
     if settings is None:
         return build_exact_acquisition(problem, strategy, surrogates)
-    return _conditioned_acquisition(problem, strategy, surrogates, settings, has_full_models=False)
+    return _conditioned_acquisition(problem, strategy, surrogates, settings, has_exact_models=False)
 
 
 def build_exact_acquisition(problem: SuggestProblem, strategy: Strategy, surrogates: Surrogates) -> Acquisition:
     """Return the acquisition with exact models."""
     return _conditioned_acquisition(
-        problem, strategy, surrogates, exact_settings(surrogates.settings), has_full_models=True
+        problem, strategy, surrogates, exact_settings(surrogates.settings), has_exact_models=True
     )
 
 
 def _conditioned_acquisition(
-    problem: SuggestProblem, strategy: Strategy, surrogates: Surrogates, settings: ModelSettings, has_full_models: bool
+    problem: SuggestProblem, strategy: Strategy, surrogates: Surrogates, settings: ModelSettings, has_exact_models: bool
 ) -> Acquisition:
     """Condition and calibrate every model, all in one dtype, on as many labels as its Cholesky factor holds.
 
-    `has_full_models` says whether the settings are those of the exact models.
+    `has_exact_models` says whether the settings are those of the exact models.
     """
     tuned_models = [*surrogates.output_models, *surrogates.violation_models.values()]
     if surrogates.failure_model is not None:
@@ -64,7 +64,7 @@ def _conditioned_acquisition(
         callers_criterion=None if strategy.criterion == "spread" else problem.callers_criterion,
         callers_targets=problem.targets,
         sought_class=problem.sought_class,
-        has_full_models=has_full_models,
+        has_exact_models=has_exact_models,
     )
     if acquisition.callers_criterion is None:
         return acquisition

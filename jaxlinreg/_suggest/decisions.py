@@ -25,7 +25,7 @@ from .._fit.constants import (
     WIDTH_OVER_SPACING,
     Hyperprior,
 )
-from .._fit.tuned_model import Capacity, ModelSettings
+from .._fit.tuned_model import ModelSettings, RowLimits
 from .._fit.warp import widest_warp_bounds
 from .._inference.model import Model
 from .._preprocessing.inputs import fit_preprocessing, skewness
@@ -166,7 +166,7 @@ def choose_settings(problem: SuggestProblem, strategy: Strategy) -> ModelSetting
         prior=prior,
         n_tuning_rows=n_tuning_rows,
         dtype=problem.dtype,
-        capacity=Capacity(
+        row_limits=RowLimits(
             n_factored=PROCESS_ROWS,
             max_calibration_rows=SUGGEST_LEFT_OUT_ROWS,
             min_padded_rows=_min_padded_rows(problem, strategy),
@@ -236,17 +236,17 @@ def quick_settings(problem: SuggestProblem, strategy: Strategy, settings: ModelS
         return dataclasses.replace(settings, precision="float64")
     if not _screens_a_large_pool(problem, strategy):
         return None
-    capacity = settings.capacity
+    row_limits = settings.row_limits
     if strategy.shortlist == "promising" and uses_our_criterion:
         # A search goes mostly by the mean, so its covariance may rest on a sample. Padding then costs little memory.
-        min_padded_rows = PROCESS_ROWS if capacity.min_padded_rows else 0
-        capacity = capacity._replace(n_covariance=COVARIANCE_ROWS, min_padded_rows=min_padded_rows)
-    return dataclasses.replace(settings, precision="float32", capacity=capacity)
+        min_padded_rows = PROCESS_ROWS if row_limits.min_padded_rows else 0
+        row_limits = row_limits._replace(n_covariance=COVARIANCE_ROWS, min_padded_rows=min_padded_rows)
+    return dataclasses.replace(settings, precision="float32", row_limits=row_limits)
 
 
 def exact_settings(settings: ModelSettings) -> ModelSettings:
     """Return the settings of the model that is reported, which has no extra padding for later rounds."""
-    return dataclasses.replace(settings, capacity=settings.capacity._replace(min_padded_rows=0))
+    return dataclasses.replace(settings, row_limits=settings.row_limits._replace(min_padded_rows=0))
 
 
 def _name_of(criterion: Criterion) -> str:

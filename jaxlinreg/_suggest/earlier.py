@@ -27,7 +27,7 @@ from .._fit.constants import (
 from .._fit.doubtful import mark_missing_codes
 from .._fit.fitted_output import FittedOutput, unconditioned_outputs
 from .._fit.labels import Labels
-from .._fit.tuned_model import Capacity, ModelSettings, features_at, fit_hyperparameters
+from .._fit.tuned_model import ModelSettings, RowLimits, features_at, fit_hyperparameters
 from .._inference.process.process import Process
 from .._preprocessing.inputs import fit_preprocessing
 from .._runtime.errors import AssumptionWarning, LabelWarning, collecting, warn
@@ -201,7 +201,7 @@ def _fit_joint_process(
         prior=Hyperprior(),
         n_tuning_rows=EARLIER_TUNING_ROWS,
         dtype=dtype,
-        capacity=Capacity(n_factored=EARLIER_ROWS, max_calibration_rows=1),
+        row_limits=RowLimits(n_factored=EARLIER_ROWS, max_calibration_rows=1),
         noise_floor=EARLIER_LEAST_NOISE,
     )
     # Warnings about few or copied labels would seem to be about the caller's own runs, so they are dropped.

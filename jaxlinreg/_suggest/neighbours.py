@@ -94,7 +94,7 @@ def local_error_ratios(fitted: FittedOutput, x: np.ndarray) -> np.ndarray:
     standardised_errors = np.abs(left_out.errors) / np.sqrt(left_out.variances)
     labelled = fitted.x[left_out.rows]
     # One pass finds the neighbours of the labelled rows and of x. Padding saves compiling it again in later rounds.
-    n_padded = min(fitted.capacity.min_padded_rows, fitted.capacity.max_calibration_rows)
+    n_padded = min(fitted.row_limits.min_padded_rows, fitted.row_limits.max_calibration_rows)
     padded = np.resize(labelled, (max(len(labelled), n_padded), x.shape[1]))
     queries = Source(np.concatenate([padded, x]), "x")
     neighbours_errors = standardised_errors[

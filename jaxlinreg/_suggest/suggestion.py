@@ -177,7 +177,7 @@ class Report:
     @functools.cached_property
     def _exact(self) -> Acquisition:
         """Return the exact models. They are conditioned now, unless they made the picks."""
-        picked_by_exact_models = self.picking_acquisition.has_full_models
+        picked_by_exact_models = self.picking_acquisition.has_exact_models
         if picked_by_exact_models:
             return self.picking_acquisition
         return build_exact_acquisition(self.problem, self.picking_acquisition.strategy, self.surrogates)
@@ -200,7 +200,7 @@ class Report:
         """
 
         def on_every_label(fitted: FittedOutput) -> FittedOutput:
-            if not fitted.exceeds_capacity:
+            if not fitted.has_too_many_to_factor:
                 return fitted
             check_label_count(len(fitted.x), fitted.model)
             return fitted.conditioned_on_all()

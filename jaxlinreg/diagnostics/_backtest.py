@@ -26,8 +26,8 @@ from .._runtime.errors import AssumptionWarning, collecting
 from .._runtime.progress import stage
 from .._runtime.pytree import pytree
 from .._runtime.types import ArrayLike, Table
-from ..criteria import Coverage, Criterion, IOptimal, Variance
-from ..criteria._core import CriterionLike, as_criterion
+from ..criteria import Coverage, Criterion, Hypervolume, IOptimal, Variance
+from ..criteria._core import CriterionLike, as_criterion, innermost
 from ..tables import Schema
 from ..tables._cells import has_names
 from ..tables._classes import Classes, looks_like_classes
@@ -106,7 +106,7 @@ def backtest(
             gets its `categorical`, `key`, `model`, `additive` and `missing`.
         repeats: the number of paired repeats.
         test_fraction: the share of rows held out. With 0, which suits a search, the error is taken over all rows.
-        center: for a Model, whether each fit subtracts the mean of its labels.
+        center: for a Model, whether each fit subtracts the mean of its labels. Criteria then see centred predictions.
         trainable: for a Model, the hyperparameters to tune, as in `tune`.
         width_spread: for a Model, how far its widths (length scales) may stray from their proportions, as in `tune`.
         top: the fraction of the pool, with the best labels, that counts as its top rows for `hits`.
@@ -179,6 +179,11 @@ def _pickers_by_name(criteria: Mapping[str, Picking] | Iterable[Picking]) -> dic
     pickers: dict[str, Picker] = {RANDOM: None}
     for name, criterion in pairs:
         pickers[name] = criterion if isinstance(criterion, str) else as_criterion(criterion)
+        if isinstance(criterion, Criterion) and isinstance(innermost(criterion), Hypervolume):
+            raise ValueError(
+                "A backtest cannot replay Hypervolume, which holds the belief and the front of one round. Replay each "
+                "aim by itself, or call suggest in a loop."
+            )
     if len(pickers) != len(pairs) + 1:
         raise ValueError(
             f"Expected criteria with different names, other than {RANDOM!r}; got {[name for name, _ in pairs]}. "
@@ -246,9 +251,11 @@ def _direction_of_search(pickers: dict[str, Picker], labels: np.ndarray) -> tupl
     """
     objectives: set[tuple[bool, int | str]] = set()
     for picker in pickers.values():
-        if isinstance(picker, Criterion) and hasattr(picker, "minimize"):
-            objectives.add((picker.minimize, picker.output or 0))
-        elif isinstance(picker, str) and picker in ("maximize", "minimize"):
+        if isinstance(picker, Criterion):
+            criterion = innermost(picker)  # A wrapper, such as `Constrained`, has no direction of its own.
+            if hasattr(criterion, "minimize"):
+                objectives.add((criterion.minimize, criterion.output or 0))
+        elif picker in ("maximize", "minimize"):
             objectives.add((picker == "minimize", 0))
     minimize, output = next(iter(objectives), (False, 0))
     if len(objectives) > 1 or isinstance(output, str):

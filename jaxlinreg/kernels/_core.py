@@ -302,7 +302,8 @@ class InnerProductKernel(TwoStepKernel):
 class Features(Composite, InnerProductKernel):
     """The linear, or dot-product, kernel of a basis's features: k(a, b) = φ(a)·φ(b).
 
-    `Model(Features(basis))` is the same model as `Model(basis)`, seen in function space and not in weight space.
+    `Model(Features(basis))` is the same model as `Model(basis)`, seen in function space and not in weight space. The
+    exception is `SparseMatern`, whose random features count as noise at the labels only in `Model(basis)`.
 
     Args:
         basis: a `basis.Basis`, or a function of x.

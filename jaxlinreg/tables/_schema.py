@@ -255,7 +255,7 @@ class Schema:
 
     def _check_column_count(self, n_columns: int, name: str) -> None:
         if n_columns != len(self.levels):
-            raise ValueError(f"Expected a {name} with {len(self.levels)} columns, like x; got {n_columns}.")
+            raise ValueError(f"Expected {name} with {len(self.levels)} columns, like the first table; got {n_columns}.")
 
     def _collect_levels(self, table: Table, name: str, seen_levels: dict[int, set[str]]) -> None:
         """Add a table's levels to the sets in `seen_levels`, which has a set for each categorical column."""

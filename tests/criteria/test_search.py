@@ -183,6 +183,19 @@ def test_the_cheaper_of_two_rows_with_a_negative_bound_is_picked():
     assert jlr.select(belief, [1.0, 1.0], 1, criterion=UpperBound(), cost=[5, 1]).indices[0] == 1
 
 
+@pytest.mark.slow
+def test_a_backtest_takes_its_direction_from_inside_a_wrapper_and_refuses_a_front(rng):
+    x = rng.uniform(-1, 1, 60)
+    y = x + 0.1 * rng.normal(size=60)
+    settings = {"initial": 8, "batch_size": 4, "rounds": 1, "repeats": 2, "test_fraction": 0}
+    lowest = jlr.criteria.Constrained(UpperBound(minimize=True), [OneOf(x)])
+    result = jlr.diagnostics.backtest(jax.random.key(0), MODEL, x, y, criteria=[lowest], **settings)
+    assert (result.best["Constrained"][:, -1] < np.quantile(y, 0.1)).all()
+    front = Hypervolume(jlr.condition(MODEL, x, y), {0: "minimize"}, y[:8])
+    with pytest.raises(ValueError, match="cannot replay Hypervolume"):
+        jlr.diagnostics.backtest(jax.random.key(0), MODEL, x, y, criteria=[front], **settings)
+
+
 @pytest.mark.filterwarnings("ignore::jaxlinreg.PrecisionWarning")  # the labels have no noise
 @pytest.mark.slow
 def test_a_backtest_replays_a_search_with_fit(rng):

@@ -26,6 +26,9 @@ from .spectrum import BestPrecisions, Spectrum
 from .start_grid import build_grid, kernel_variance_paths
 from .starting import SearchedStart, best_on_grid, flag_unusable_labels, starting_sample
 
+# The floor on the noise allows for at least this many rows, since a model of a few labels will be given more.
+_LEAST_ROWS = 64
+
 
 class GivenStart(NamedTuple):
     """A `StartingPoint` that is the model as it was given, for when there is nothing to search over.
@@ -75,7 +78,7 @@ class KernelStart:
         """Return a penalty on a noise below the floor at which rounding is harmless, or 0 if `n_rows` is 0."""
         if self.n_rows == 0:
             return 0.0
-        floor_over_noise = noise_over_rounding(self.n_rows) * self._rounding_over_noise(model)
+        floor_over_noise = noise_over_rounding(max(self.n_rows, _LEAST_ROWS)) * self._rounding_over_noise(model)
         # The power makes it a barrier, which hardly moves an optimum whose noise is above the floor.
         # With an integer power, the compiler would raise each constant factor to it alone, and ε⁴ can underflow.
         return floor_over_noise**4.0 / 4
