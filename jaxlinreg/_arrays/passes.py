@@ -43,7 +43,7 @@ def load_rows(source: Source, start: int, stop: int) -> np.ndarray:
     block = source.read(start, stop)
     if block.flags.c_contiguous and block.ctypes.data % _ALIGNMENT == 0:
         # Reading one byte of each page brings them all in, with no copy.
-        block.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()
+        block.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max(initial=0)
         return block
     loaded = aligned_zeros(block.shape, block.dtype)
     loaded[...] = block

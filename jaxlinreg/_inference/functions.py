@@ -154,6 +154,6 @@ def _evaluate(output: _OutputDraws[BeliefView], x: Array, *, axes: Axes) -> tupl
         draws, status = output.belief.draws(output.key, output.n_draws, x, output.dtype)
     else:
         draws, status = output.draws, output.belief.predictor(x).status
-    values = draws.levels + map_rows(draws.values_less_levels, x, row_size=draws.row_size)
+    values = draws.constants + map_rows(draws.values_less_constants, x, row_size=draws.row_size)
     status = flag_non_finite_rows(status, values, axes)
     return status.poison(values), status

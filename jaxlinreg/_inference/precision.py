@@ -44,7 +44,7 @@ def noise_over_rounding(n_rows: int, margin: float = ROUNDING_MARGIN) -> float:
 
 
 def cast_floats(tree: T, dtype: np.dtype) -> T:
-    """Cast a pytree's floating leaves. That is done on the host, which compiles nothing."""
+    """Cast a pytree's floating leaves in NumPy, which compiles nothing, and put them on the default device."""
 
     def cast_leaf(leaf: object) -> object:
         is_float = isinstance(leaf, float) or getattr(leaf, "dtype", None) in (np.float32, np.float64)
@@ -54,7 +54,11 @@ def cast_floats(tree: T, dtype: np.dtype) -> T:
 
 
 class PrecisionNeeds(Protocol):
-    """The attributes of a `Model` that say what precision it needs. They are described in `Model`."""
+    """The attributes of a `Model` that say what precision it needs.
+
+    `_component` is its basis or kernel. `_result_dtype` is None unless it needs float64. `_float64_columns` holds the
+    positions of the input columns whose variation float32 would erase.
+    """
 
     @property
     def beta(self) -> jax.Array: ...
@@ -106,6 +110,7 @@ def _is_belief(node: object) -> bool:
 
 def _models_needing_float64(arguments: tuple[object, ...]) -> Iterator[PrecisionNeeds]:
     """Yield the models that need float64, from arguments that are beliefs or contain beliefs, as a criterion may."""
+    # Criteria, bases and kernels are all `Extensible`.
     holders = [argument for argument in arguments if isinstance(argument, KeepsPrecision | Extensible)]
     for belief in filter(_is_belief, jax.tree.leaves(holders, is_leaf=_is_belief)):
         yield from (model for model in belief._models if model._result_dtype)

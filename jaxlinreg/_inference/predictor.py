@@ -98,7 +98,7 @@ class Predictor(Protocol):
 
 @pytree
 class Draws:
-    """Some functions that were drawn from a belief. Draw j is f(x) = levels[j] + features(x, its set) · weights[j].
+    """Some functions that were drawn from a belief. Draw j is f(x) = constants[j] + features(x, its set) · weights[j].
 
     Consecutive draws form *sets* of equal size, and the draws of a set share their features.
 
@@ -106,27 +106,27 @@ class Draws:
         features: a pytree that maps a chunk of n rows, and a set's number, to m features for each row, (n, m). An
             invalid row gets NaN.
         weights: each draw's coefficients, (sets × set_size, m). The last set may be filled up with spare draws.
-        levels: a constant for each draw, without the spare ones, (draws,). It is kept apart, since it could round the
-            differences between rows away.
+        constants: a constant for each draw, without the spare ones, (draws,). It is kept apart, since it could round
+            the differences between rows away.
         set_size: the number of draws in a set.
     """
 
     features: Callable[[Array, Array], Array]
     weights: Array
-    levels: Array
+    constants: Array
     set_size: int = static()
 
     def __len__(self) -> int:
         """Return the number of draws, without the spare ones."""
-        return len(self.levels)
+        return len(self.constants)
 
     @property
     def row_size(self) -> int:
         """Return about how many numbers are in memory for each row of a chunk."""
         return max(self.weights.shape)
 
-    def values_less_levels(self, x: Array) -> Array:
-        """Return every draw's values at a chunk of rows, without its level, (n, draws)."""
+    def values_less_constants(self, x: Array) -> Array:
+        """Return every draw's values at a chunk of rows, without its constant, (n, draws)."""
         if self.set_size == len(self):
             return dot(self.features(x, jnp.int32(0)), self.weights.T)
         sets = self.weights.reshape(-1, self.set_size, self.weights.shape[1])

@@ -38,7 +38,8 @@ class DuplicateGroups:
     Attributes:
         group_of_row: the number of each row's group, (n,).
         counts: how often each group has been taken. A count starts at 1 if the group equals a past or pending run and
-            repeats are unwelcome, at 2⁴⁰ if it is implausible, and otherwise at 0. The caller adds its picks in place.
+            repeats are unwelcome, at 2⁴⁰ if it is implausible, and otherwise at 0. Unless repeats are welcome, the
+            caller adds its picks in place.
     """
 
     group_of_row: np.ndarray

@@ -36,6 +36,7 @@ def grid_of(rules: Rules, rng: np.random.Generator) -> np.ndarray:
 
 def _grid_numbers(parameter: Parameter, n_per_range: int) -> np.ndarray:
     """Return up to `n_per_range` evenly spread numbers of a Range, or all the numbers of any other parameter."""
+    # A parameter's `count` is the number of its values, which is infinite if it is continuous.
     if isinstance(parameter, Range) and parameter.count > n_per_range:
         fractions_of_range = np.linspace(0, 1, n_per_range)
         return parameter.at(fractions_of_range)
@@ -80,7 +81,7 @@ def _rounded_landmarks(rules: Rules) -> np.ndarray:
     """Return the landmarks, in the region's columns alone, moved to values that the parameters can take.
 
     If rounding pushes a landmark out of the region, it is tried again 0.1% and then 1% of the way to the centre. All
-    the attempts are returned, so the caller must drop those outside the region.
+    the attempts are returned, so some may lie outside the region.
     """
     assert rules.region is not None
     landmarks = rules.region.landmarks()

@@ -32,7 +32,7 @@ class Sums(NamedTuple):
             runs: each run's value of each parameter, (n, d). A categorical parameter's is the position of its level.
             is_free: which of those entries may be changed for the sake of a sum, (n, d).
             parameters: the d parameters.
-            takes_any_value: which parameters have neither steps nor a coarse rounding, (d,).
+            takes_any_value: which parameters can make up a total exactly, since no step or rounding prevents it, (d,).
         """
         if len(self.totals) == 0:
             return runs

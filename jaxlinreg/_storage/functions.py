@@ -1,5 +1,8 @@
 """Save and restore the bases that hold a user's function, which are `basis.Function` and `basis.Gradient`.
 
+A function that is a model's `prior_mean` is held as a `Function` too. These bases hold their fields in *traceable*
+form, in which each leaf that is not an array is wrapped, so that jit takes it as static.
+
 A file never holds the function itself. Of such a basis's `fn` and `params`, each of which may be a pytree, it keeps
 
 - {"whole": value}, if the value is made only of plain containers, arrays and JSON scalars, or
@@ -27,7 +30,10 @@ class MissingCodeError(Exception):
 
 
 def count_functions(obj: object) -> int:
-    """Return the number of distinct user functions in an object. If it is more than one, `load` needs a list."""
+    """Return the number of distinct user functions in an object.
+
+    If it is more than one, `load` needs a list, with a function for each basis, even where two bases share one.
+    """
     # Flattening a posterior could compute its factor, so only its model is searched.
     parts = jax.tree.leaves(obj, is_leaf=lambda part: isinstance(part, (*BASES_WITH_CODE, Posterior)))
     models = [part.model for part in parts if isinstance(part, Posterior)]
@@ -88,7 +94,9 @@ def _restore(saved: dict[str, Any], template: Any, name: str) -> Any:
         return as_traceable(saved["whole"])
     template_leaves, structure = jax.tree.flatten(template)
     leaves = [
-        jax.random.wrap_key_data(leaf) if _is_random_key(template_leaf) else leaf
+        jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(template_leaf))
+        if _is_random_key(template_leaf)
+        else leaf
         for template_leaf, leaf in zip(template_leaves, saved["leaves"], strict=False)
     ]
     has_same_count = len(template_leaves) == len(saved["leaves"])

@@ -2,8 +2,8 @@
 
 An exchange algorithm improves a design by replacing one run at a time (Fedorov, 1972). The symbols are those of
 `_objective`: z and w are whitened rows, H is the information matrix, and S is its inverse. A row's *self forms* are its
-leverage zᵀSz and its sensitivity zᵀGz, where G is the objective's sensitivity matrix. Its *cross forms* with w are zᵀSw
-and zᵀGw. A design has n runs, and a row has p entries.
+leverage zᵀSz and its sensitivity zᵀGz, where the *sensitivity matrix* G is minus the loss's gradient in H. Its *cross
+forms* with w are zᵀSw and zᵀGw. A design has n runs, and a row has p entries.
 
 A *block* is a group of runs whose labels share an unknown shift. A row then ends in its block's *contrasts*, the
 features for those shifts. A `weight` is a number of runs, which may be a fraction, or negative to remove them.
@@ -85,6 +85,7 @@ def greedy_start(problem: Problem, rows: WhitenedRows, preferences: Array, count
             is_free &= positions % n_candidates != position % n_candidates
         return (state, is_free), position
 
+    # The fixed information is what the prior and any existing runs give to H, which may be singular.
     ridge = jnp.eye(problem.n_columns, dtype=problem.dtype) * (_START_RIDGE / problem.n)
     empty = ExchangeState.of(rows, objective, covariance_of(problem.fixed_information + ridge))
     _, picks = lax.scan(pick, (empty, jnp.ones(len(rows), bool)), problem.blocks, length=count)

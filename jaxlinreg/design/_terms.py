@@ -108,7 +108,7 @@ class Terms(Basis):
         names: the d columns' names.
         levels: the names of each categorical column's levels, by the column's position.
         mixture: the positions of components that sum to a total.
-        additive: the positions of columns that get no interactions or squares, such as one that names a run's batch.
+        additive: the positions of other columns that get no interactions or squares, such as one that names a batch.
         standardise: whether to use the mean and the standard deviation, in place of coding the range as −1 to 1.
         schema: converts x and later tables to numbers, in place of `names` and `levels`.
 
@@ -150,6 +150,7 @@ class Terms(Basis):
         assign(self, input_schema=schema)
         if schema is not None:
             names = schema.names or None
+            # A categorical column's levels are never None. The `or` is for the type checker.
             levels = {column: schema.levels[column] or () for column in schema.categories}
         rows = self._read(x)
         components = tuple(mixture)
@@ -157,6 +158,8 @@ class Terms(Basis):
         if not (rows.size and np.isfinite(rows).all()) or (names is not None and len(names) != rows.shape[1]):
             raise ValueError(f"Expected finite inputs of shape (n, d), and d names if any; got shape {rows.shape}.")
         columns = range(rows.shape[1])
+        if unknown := [j for j in (*components, *additive_columns) if j not in columns]:
+            raise ValueError(f"Expected positions from 0 to {len(columns) - 1} in mixture and additive; got {unknown}.")
         column_levels = tuple(tuple(levels[j]) if levels and j in levels else None for j in columns)
         pairs = _choose_terms(rows, model, column_levels, components, additive_columns)
         shift, scale = _shift_and_scale(rows, components, standardise)

@@ -63,7 +63,7 @@ class BayesianEstimator(BaseEstimator):
         if isinstance(X, Mapping) and not issparse(X):
             raise TypeError("Scikit-learn takes no dict of columns as X. Make it a data frame.")
         validate_data(self, X, skip_check_array=True, reset=reset)
-        with collecting(ColumnWarning):  # The posterior warns of unseen levels itself.
+        with collecting(ColumnWarning):  # Discard warnings of unseen levels, since the posterior gives them too.
             check_array(self._schema.encode(X, "X"), accept_sparse="csr", input_name="X", estimator=self)
         return X
 

@@ -30,6 +30,12 @@ def test_filled_refuses_to_flag_a_column_that_the_inputs_lack():
         basis.Filled(basis.Identity(), [0.0, 0.0], [2])([[1.0, np.nan]])
 
 
+@pytest.mark.parametrize("option", ["mixture", "additive"])
+def test_terms_refuse_a_position_that_the_inputs_lack(option):
+    with pytest.raises(ValueError, match="positions from 0 to 2"):
+        jlr.design.Terms(np.eye(3), **{option: [1, -1]})
+
+
 def test_legendre_matches_numpy_inside_and_outside_its_domain(dtype):
     x = np.array([[-1, 0.3], [0.2, 1.5], [0.9, -0.4]], dtype)
     one, two = (legendre.legvander(column.astype(float), 4) for column in x.T)

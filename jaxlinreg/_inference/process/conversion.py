@@ -62,13 +62,13 @@ def _as_linear_regression(
     status = predictor.status.flag(~jnp.asarray(ok), Fault.FAILED_BELIEF)
     x, residuals, sqrt_precision = observed
 
-    # A residual is label − prior mean − added mean. And sqrt_precision² is row weight · scale / noise
-    # variance, where scale = 1/α. Solving these two equations gives back the labels and the row weights.
-    constant_mean = predictor.level
+    # A residual is label − prior mean − added mean. And sqrt_precision² is row weight / (α · noise
+    # variance). Solving these two equations gives back the labels and the row weights.
+    constant_mean = predictor.constant_mean
     labels = constant_mean + (residuals.T + predictor.mean_function_at(x)).T
     if added_mean is not None:
         labels += evaluate_expansion(kernel, kernel.embed(x), embed_expansion(kernel, added_mean))
-    row_weights = jnp.square(sqrt_precision) * predictor.noise / predictor.kernel.scale
+    row_weights = jnp.square(sqrt_precision) * predictor.noise / predictor.kernel.inverse_alpha
 
     centers = x
     is_used = sqrt_precision > 0

@@ -146,7 +146,7 @@ class FunctionSpace(KeepsPrecision):
             rows = jax.tree.map(lambda embedded: jnp.nan_to_num(embedded, posinf=0, neginf=0), rows)
         kernel = PosteriorKernel(
             prior,
-            predictor.kernel.scale,
+            predictor.kernel.inverse_alpha,
             rows=rows,
             sqrt_precision=observed.sqrt_precision.astype(dtype),
             factor=process._factor.astype(dtype),
@@ -202,7 +202,7 @@ class FunctionSpace(KeepsPrecision):
         is_used = weight != 0
         x = replace_unsound_rows(self.model.kernel.cast_inputs(data.x, dtype), is_used)
         rows, nan_if_bad = predictor.embed(x)
-        residuals = y - predictor.level  # The level is the constant prior mean, or 0.
+        residuals = y - predictor.constant_mean
         if predictor.mean_function is not None:
             residuals -= jnp.where(is_used, predictor.mean_function_at(x), 0)[:, None]
         if predictor.added_mean is not None:
@@ -227,7 +227,7 @@ class FunctionSpace(KeepsPrecision):
         (x, residuals, sqrt_precision), predictor = self.observations(data)
         kernel = predictor.kernel
         rows, _ = predictor.embed(x)
-        errors = (residuals.T - dot(kernel.products(rows), predictor.dual).T).T
+        errors = (residuals.T - dot(kernel.prior_with_slots(rows), predictor.dual).T).T
         value, status = kernel.log_density(rows, sqrt_precision, errors.reshape(len(x), data.n_outputs))
         total_weight, log_noise_scales = count_observations(data, sqrt_precision.dtype, axes=())
         value -= data.n_outputs * (total_weight * jnp.log(2 * jnp.pi * predictor.noise) + log_noise_scales) / 2
@@ -321,9 +321,9 @@ class FunctionSpace(KeepsPrecision):
         predictor = self.predictor(x, precisions.dtype)
         kernel = predictor.kernel
         rows, _ = predictor.embed(x)
-        residuals = dot(kernel.products(rows), predictor.dual)
+        residuals = dot(kernel.prior_with_slots(rows), predictor.dual)
         inputs = self.model.kernel.cast_inputs(x, precisions.dtype)
-        new = Observations(inputs, residuals, jnp.sqrt(kernel.scale * precisions))
+        new = Observations(inputs, residuals, jnp.sqrt(kernel.inverse_alpha * precisions))
         return self.with_rows(new, count_used(kernel.sqrt_precision), slots)
 
     def leave_one_out(self, data: LabelledRows) -> tuple[Prediction, Status]:
@@ -375,8 +375,8 @@ def _resize_observations(observed: Observations, size: int) -> Observations:
     """Cut or pad the observations to this many slots. Padding repeats the last inputs, and is otherwise 0."""
     return Observations(
         resized(observed.x, size),
-        resized(observed.residuals, size, is_zero=True),
-        resized(observed.sqrt_precision, size, is_zero=True),
+        resized(observed.residuals, size, pad_with_zeros=True),
+        resized(observed.sqrt_precision, size, pad_with_zeros=True),
     )
 
 
@@ -417,8 +417,8 @@ def _left_out_errors(view: FunctionSpace, start: Array, *, size: int) -> tuple[_
     positions = jnp.minimum(start + jnp.arange(size), len(kernel) - 1)
     # A noise share is a label's noise variance divided by the variance of its leave-one-out error.
     noise_shares = kernel.noise_shares(corner_start, size)[positions - corner_start]
-    noise = kernel.scale / jnp.square(kernel.sqrt_precision[positions])
-    errors = (predictor.dual[positions].T * (noise / kernel.scale / noise_shares)).T
+    noise = kernel.inverse_alpha / jnp.square(kernel.sqrt_precision[positions])
+    errors = (predictor.dual[positions].T * (noise / kernel.inverse_alpha / noise_shares)).T
     return _LeftOutErrors(errors, noise / noise_shares, noise), predictor.status
 
 

@@ -5,9 +5,9 @@ gradients, which never hold the kernel's matrix. They solve
 
     (I + W½KW½) · solution = (remaining labels − mean given the factored rows) / noise standard deviation,
 
-where K is the kernel's matrix at the remaining rows given the factored ones, and W½ holds their `sqrt_precision`,
-√(β/α) for a row of the usual noise. So every step's error is on the scale of what the factored rows leave unknown,
-however small the noise is.
+where K is the kernel's matrix, not divided by α, at the remaining rows given the factored ones, and W½ holds their
+`sqrt_precision`, √(β/α) for a row of the usual noise. So every step's error is on the scale of what the factored rows
+leave unknown, however small the noise is.
 
 Two such problems are solved side by side, as columns: one with all the remaining rows, and one that holds out the last
 few. The errors at the held-out rows say how accurate the mean needs to be.
@@ -113,9 +113,10 @@ class _RemainingSystem:
 
         def add_tile(total: Array, tile: tuple[Embedded, Array]) -> tuple[Array, None]:
             tile_rows, tile_dual = tile
-            return total + dot(tile_dual.T, self.kernel.products(tile_rows)), None
+            return total + dot(tile_dual.T, self.kernel.prior_with_slots(tile_rows)), None
 
-        zeros = jnp.zeros((dual.shape[1], len(self.kernel)), dual.dtype)
+        n_factored_slots = len(self.kernel)
+        zeros = jnp.zeros((dual.shape[1], n_factored_slots), dual.dtype)
         values, _ = lax.scan(add_tile, zeros, _in_tiles((self.rows, dual)))
         return self.kernel.dual_weights(values.T)
 
@@ -135,7 +136,7 @@ class _RemainingSystem:
             return total.at[j].add(is_off_diagonal * dot(scaled_i.T, tile).T), None
 
         explained_dual = self.explained_dual(scaled)
-        explained = lax.map(lambda rows: dot(self.kernel.products(rows), explained_dual), row_tiles)
+        explained = lax.map(lambda rows: dot(self.kernel.prior_with_slots(rows), explained_dual), row_tiles)
         pairs = jnp.asarray(np.column_stack(np.triu_indices(len(explained))), jnp.int32)
         total, _ = lax.scan(add_prior_tile, _in_tiles(self.unshared_variance[:, None] * scaled) - explained, pairs)
         return columns + self.sqrt_precision[:, None] * total.reshape(columns.shape)
@@ -149,14 +150,14 @@ def _build_system(view: FunctionSpace, data: LabelledRows) -> tuple[_RemainingSy
 
     def unshared_variance_and_mean(rows: Embedded) -> tuple[Array, Array]:
         unshared = kernel.prior.variances(rows) - jnp.diagonal(kernel.prior.between(rows, rows))
-        return unshared, dot(kernel.products(rows), dual)
+        return unshared, dot(kernel.prior_with_slots(rows), dual)
 
     size = len(x) + -len(x) % BLOCK_ROWS  # This rounds up to whole tiles.
     rows = resized(kernel.prior.embed(x), size)
-    residuals, sqrt_precision = resized((residuals.reshape(len(x), -1), sqrt_precision), size, is_zero=True)
+    residuals, sqrt_precision = resized((residuals.reshape(len(x), -1), sqrt_precision), size, pad_with_zeros=True)
     unshared_variance, means = lax.map(unshared_variance_and_mean, _in_tiles(rows))
     errors = residuals - means.reshape(residuals.shape)
-    right_side = errors * sqrt_precision[:, None] * lax.rsqrt(kernel.scale)
+    right_side = errors * sqrt_precision[:, None] * lax.rsqrt(kernel.inverse_alpha)
     return _RemainingSystem(kernel, rows, sqrt_precision, unshared_variance.ravel()), right_side
 
 
@@ -246,5 +247,5 @@ def _solve(system: _RemainingSystem, right_side: np.ndarray, is_used: np.ndarray
 
 def _dual_weights(system: _RemainingSystem, solution: Array) -> tuple[Array, Array]:
     """Return what to subtract from the factored rows' dual weights, and the dual weights of the remaining rows."""
-    dual = system.sqrt_precision[:, None] * solution * jnp.sqrt(system.kernel.scale)
+    dual = system.sqrt_precision[:, None] * solution * jnp.sqrt(system.kernel.inverse_alpha)
     return system.explained_dual(dual), dual

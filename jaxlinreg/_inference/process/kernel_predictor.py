@@ -2,7 +2,7 @@
 
 Its mean at x is the sum of four terms:
 
-    level + mean_function(x) + added_mean(x) + kernel(x, labelled rows) · dual.
+    constant_mean + mean_function(x) + added_mean(x) + kernel(x, labelled rows) · dual.
 
 The first two are the model's prior mean, which is either a constant or a function. The added mean is a kernel
 expansion, which a process has only if its mean uses more labels than its Cholesky factor holds. The last term is
@@ -96,7 +96,7 @@ class KernelPredictor:
     Attributes:
         kernel: the covariance given the labelled rows.
         dual: the labelled rows' dual weights, (slots,) or (slots, t).
-        level: the model's constant prior mean, or 0.
+        constant_mean: the model's constant prior mean, or 0.
         mean_function: the model's prior mean if that is a function, as a basis of one feature, or None.
         added_mean: an embedded expansion that is added to the prior's mean, or None.
         noise: the noise variance, 1 / model.beta.
@@ -106,7 +106,7 @@ class KernelPredictor:
 
     kernel: PosteriorKernel
     dual: Array
-    level: Array
+    constant_mean: Array
     mean_function: Basis | None
     added_mean: Expansion | None
     noise: Array
@@ -118,10 +118,10 @@ class KernelPredictor:
         """Return the predictor of the prior. The model must have a kernel."""
         alpha, beta = model.alpha.astype(dtype), model.beta.astype(dtype)
         status = hyperparameter_status(alpha, beta).flag(alpha == 0, Fault.SETTINGS)
-        level = jnp.asarray(0 if model._constant_mean is None else model._constant_mean, dtype)
+        constant_mean = jnp.asarray(0 if model._constant_mean is None else model._constant_mean, dtype)
         mean_function = None if model._mean_function is None else prepare_basis(model._mean_function, dtype)
         kernel = PosteriorKernel.of(PreparedKernel.of(model.kernel, dtype), 1 / alpha)
-        return cls(kernel, jnp.zeros(0, dtype), level, mean_function, None, 1 / beta, status)
+        return cls(kernel, jnp.zeros(0, dtype), constant_mean, mean_function, None, 1 / beta, status)
 
     @property
     def row_size(self) -> int:
@@ -149,16 +149,16 @@ class KernelPredictor:
         return prior.embed(x), nan_if_bad
 
     def mean_function_at(self, x: Array) -> Array:
-        """Return the prior's mean less the level, (n,), which is 0 unless that mean is a function."""
-        return evaluate_mean_function(self.mean_function, x, self.level.dtype)
+        """Return the prior's mean less the constant mean, (n,), which is 0 unless that mean is a function."""
+        return evaluate_mean_function(self.mean_function, x, self.constant_mean.dtype)
 
     def embed_sound_rows(self, x: Array) -> Embedded:
         """Return the embedded rows, with a valid row in place of each invalid one."""
         _, nan_if_bad = self.embed(x)
         return self.kernel.prior.embed(replace_unsound_rows(x, nan_if_bad == 0))
 
-    def means_less_level(self, x: Array, rows: Embedded) -> Array:
-        """Return the means at the inputs x, less the level. `rows` are those inputs, embedded."""
+    def means_less_constant(self, x: Array, rows: Embedded) -> Array:
+        """Return the means at the inputs x, less the constant mean. `rows` are those inputs, embedded."""
         return self.plus_other_terms(x, rows, self.kernel.times(rows, self.dual))
 
     def plus_other_terms(self, x: Array, rows: Embedded, means: Array) -> Array:
@@ -175,13 +175,13 @@ class KernelPredictor:
     def means(self, x: Array) -> Array:
         """Return the means, (n,) or (n, t), with NaN at each invalid row."""
         rows, nan_if_bad = self.embed(x)
-        return ((self.level + self.means_less_level(x, rows)).T + nan_if_bad).T
+        return ((self.constant_mean + self.means_less_constant(x, rows)).T + nan_if_bad).T
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         """Return the means, and the latent variances, (n,), which are NaN at each invalid row."""
         rows, nan_if_bad = self.embed(x)
         means, variances = self.kernel.times_and_variances(rows, self.dual)
-        return self.level + self.plus_other_terms(x, rows, means), variances + nan_if_bad
+        return self.constant_mean + self.plus_other_terms(x, rows, means), variances + nan_if_bad
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
         return prediction_of(mean, variance, self.noise)
@@ -195,12 +195,12 @@ class KernelPredictor:
         kernel = self.kernel
         columns = self.embed_sound_rows(b)
         # Solving for b alone leaves one product for each row of a chunk, and no triangular solve.
-        at_labelled = kernel.products(columns).T
+        at_labelled = kernel.prior_with_slots(columns).T
         dual = kernel.dual_weights(at_labelled) if len(kernel) else at_labelled
 
         def with_chunk(a: Array) -> Array:
             rows, nan_if_bad = self.embed(a)
-            explained = dot(kernel.products(rows), dual)
-            return kernel.scale * (kernel.prior.between(rows, columns) - explained) + nan_if_bad[:, None]
+            explained = dot(kernel.prior_with_slots(rows), dual)
+            return kernel.inverse_alpha * (kernel.prior.between(rows, columns) - explained) + nan_if_bad[:, None]
 
         return with_chunk

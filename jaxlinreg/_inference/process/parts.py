@@ -41,7 +41,7 @@ class Expansion(NamedTuple):
     """The function kernel(·, x) · dual, which is the form of a posterior mean (Rasmussen and Williams, 2006, eq. 2.27).
 
     Attributes:
-        x: the centres, (c, d).
+        x: the inputs that it sums over, which are its centres, (c, d).
         dual: their dual weights, (c,), or (c, t) for t outputs.
     """
 

@@ -10,7 +10,7 @@ features, which are exact for the kernel's terms that have a finite basis, and r
 are drawn anew for each distinct row, and at a labelled row it counts as noise.
 
 Rows are *embedded* (preprocessed one by one) before a kernel compares them. A *slot* is a place for one labelled row,
-whose `sqrt_precision` is √(kernel.scale / its noise variance), or 0 if the slot is unused. That `scale` is 1/α.
+whose `sqrt_precision` is √(kernel.inverse_alpha / its noise variance), or 0 if the slot is unused.
 """
 
 import jax
@@ -117,8 +117,8 @@ class _PathFeatures:
         """Return one set's features at x. The mean lacks its constant part, and is NaN at an invalid row."""
         x = x.reshape(len(x), *self.prior.origin.shape[1:])  # `select` passes each row flattened.
         rows, nan_if_bad = self.predictor.embed(x)
-        mean = self.predictor.means_less_level(x, rows) + nan_if_bad
-        parts = [mean[:, None], self.prior(x, set_number), self.kernel.products(rows)]
+        mean = self.predictor.means_less_constant(x, rows) + nan_if_bad
+        parts = [mean[:, None], self.prior(x, set_number), self.kernel.prior_with_slots(rows)]
         white = _white_variances(self.kernel.prior, rows)
         if white is not None:
             request = replace(self.prior, key=self.white_key).request(set_number)
@@ -147,7 +147,7 @@ def draw_paths(
     def weights_of_set(set_number: Array) -> Array:
         # Drawn in float32, the normals give the same functions in either type.
         normals = jax.random.normal(jax.random.fold_in(for_weights, set_number), (set_size, n_features), jnp.float32)
-        weights = jnp.sqrt(kernel.scale) * normals.astype(dtype)
+        weights = jnp.sqrt(kernel.inverse_alpha) * normals.astype(dtype)
         # These follow the order of `_PathFeatures`. The mean's weight is 1, and the slots' normals serve as ε.
         _, of_prior, noise, of_white = jnp.split(weights, [1, 1 + n_prior, 1 + n_prior + len(kernel)], axis=1)
         update = noise  # With no slots, both are empty.
@@ -157,14 +157,14 @@ def draw_paths(
         return jnp.concatenate([jnp.ones((set_size, 1), dtype), of_prior, update, of_white], axis=1)
 
     weights = lax.map(weights_of_set, jnp.arange(n_sets, dtype=jnp.int32)).reshape(n_sets * set_size, n_features)
-    return Draws(features, weights, jnp.full(n_draws, predictor.level), set_size)
+    return Draws(features, weights, jnp.full(n_draws, predictor.constant_mean), set_size)
 
 
 def _update_weights(kernel: PosteriorKernel, prior_values: Array, noise: Array) -> Array:
-    """Return −(K + noise)⁻¹ (g(X) + ε) for each draw, (draws, slots), given g(X) and normals of variance `scale`."""
+    """Return −(K + noise)⁻¹ (g(X) + ε) for each draw, (draws, slots), given g(X) and normals of variance 1/α."""
     sqrt_precision = kernel.sqrt_precision
     # The factored matrix is multiplied by `sqrt_precision` on each side, so ε is too. That gives it the variance
-    # `scale`, before any white variance.
+    # 1/α, before any white variance.
     white = _white_variances(kernel.prior, kernel.rows)
     if white is not None:
         noise *= jnp.sqrt(1 + white * jnp.square(sqrt_precision))

@@ -1,12 +1,12 @@
 """A Gaussian process's covariance, given the rows that are observed (Rasmussen and Williams, 2006, eq. 2.24).
 
-The prior covariance is scale · k, for a kernel k. Let K be the matrix of k at the observed rows, and W½ the diagonal
-matrix of their `sqrt_precision`, which is √(scale / noise variance). What is factored is
+The prior covariance is k / α, for a kernel k. Let K be the matrix of k at the observed rows, and W½ the diagonal
+matrix of their `sqrt_precision`, which is √(1 / (α · noise variance)). What is factored is
 
     B = I + W½KW½ = RᵀR,
 
 as in their eq. 3.26. No eigenvalue of B is below 1, so it needs no jitter. The covariance between two rows a and b is
-then scale · (k(a, b) − z(a)·z(b)), where z(a) = k(a, observed) W½ R⁻¹ is the row a, *whitened*.
+then (k(a, b) − z(a)·z(b)) / α, where z(a) = k(a, observed) W½ R⁻¹ is the row a, *whitened*.
 
 A row whose `sqrt_precision` is zero changes nothing. So the observed rows are kept in buffers of a fixed length, whose
 unused places, or *slots*, hold such rows. Rows are *embedded* (preprocessed one by one) before k compares them, as
@@ -55,12 +55,12 @@ _Pair = tuple[Array, Array]
 _EFFECTIVE_CONDITION_SHARE = 0.01
 
 
-def resized(rows: T, size: int, is_zero: bool = False) -> T:
-    """Cut each array to `size` rows, or pad it with copies of its last row, or with zeros if `is_zero`."""
+def resized(rows: T, size: int, pad_with_zeros: bool = False) -> T:
+    """Cut each array to `size` rows, or pad it with copies of its last row, or with zeros if `pad_with_zeros`."""
 
     def resize(array: Array) -> Array:
         padding = [(0, max(size - len(array), 0))] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array[:size], padding, "constant" if is_zero else "edge")
+        return jnp.pad(array[:size], padding, "constant" if pad_with_zeros else "edge")
 
     return jax.tree.map(resize, rows)
 
@@ -107,7 +107,7 @@ class PosteriorKernel:
 
     Attributes:
         prior: the kernel k.
-        scale: the multiple of k that is the prior covariance, which is 1 / model.alpha.
+        inverse_alpha: the multiple of k that is the prior covariance, which is 1 / model.alpha.
         rows: the observed rows, embedded, or None if there are no slots.
         sqrt_precision: the diagonal of W½, (slots,).
         factor: the upper-triangular R, (slots, slots).
@@ -117,7 +117,7 @@ class PosteriorKernel:
     """
 
     prior: PreparedKernel
-    scale: Array
+    inverse_alpha: Array
     rows: Embedded
     sqrt_precision: Array
     factor: Array
@@ -126,10 +126,14 @@ class PosteriorKernel:
     is_tiled: bool = static(default=False)
 
     @classmethod
-    def of(cls, prior: PreparedKernel, scale: Array) -> "PosteriorKernel":
+    def of(cls, prior: PreparedKernel, inverse_alpha: Array) -> "PosteriorKernel":
         """Return the prior covariance, with no slots."""
         return cls(
-            prior, scale, rows=None, sqrt_precision=jnp.zeros(0, prior.dtype), factor=jnp.zeros((0, 0), prior.dtype)
+            prior,
+            inverse_alpha,
+            rows=None,
+            sqrt_precision=jnp.zeros(0, prior.dtype),
+            factor=jnp.zeros((0, 0), prior.dtype),
         )
 
     def __len__(self) -> int:
@@ -141,9 +145,9 @@ class PosteriorKernel:
 
     def sqrt_precision_for(self, noise: Array) -> Array:
         """Return the `sqrt_precision` of rows with these noise variances."""
-        return jnp.sqrt(self.scale / noise)
+        return jnp.sqrt(self.inverse_alpha / noise)
 
-    def products(self, rows: Embedded) -> Array:
+    def prior_with_slots(self, rows: Embedded) -> Array:
         """Return k(rows, observed), (n, slots)."""
         if self.rows is None:
             return jnp.zeros((len(jax.tree.leaves(rows)[0]), 0), self.prior.dtype)
@@ -152,13 +156,13 @@ class PosteriorKernel:
     def times(self, rows: Embedded, dual: Array) -> Array:
         """Return k(rows, observed) · dual, for dual weights of shape (slots,) or (slots, t)."""
         if not self.is_tiled:
-            return dot(self.products(rows), dual)
+            return dot(self.prior_with_slots(rows), dual)
 
         def on_processor(processor: Processor) -> Array:
             if processor is Processor.CPU:
                 return expansion_in_tiles(self.prior, rows, self.rows, dual, count_used(self.sqrt_precision))
             # An accelerator would wait for the host at every tile, so it does not skip the unused ones.
-            return dot(self.products(rows), dual)
+            return dot(self.prior_with_slots(rows), dual)
 
         return for_processor(on_processor)
 
@@ -190,16 +194,16 @@ class PosteriorKernel:
         return on_first_slots(len(self))
 
     def whitened(self, rows: Embedded) -> Array:
-        """Return the whitened rows Z, (n, slots). Conditioning subtracts scale · ZZᵀ from their prior covariance."""
+        """Return the whitened rows Z, (n, slots). Conditioning subtracts ZZᵀ / α from their prior covariance."""
         if self.is_tiled:
             return self._whitened_columns_by_tiles(rows).T
         if len(self) == 0:
-            return self.products(rows)
+            return self.prior_with_slots(rows)
 
         def with_every_column(whitened: Array) -> Array:
-            return resized(whitened.T, len(self), is_zero=True).T
+            return resized(whitened.T, len(self), pad_with_zeros=True).T
 
-        return self._apply_to_whitened(with_every_column, self.products(rows))
+        return self._apply_to_whitened(with_every_column, self.prior_with_slots(rows))
 
     def times_and_whitened_columns(self, rows: Embedded, dual: Array) -> tuple[Array, Array]:
         """Return `times`, for dual weights of the first slots, and the whitened rows as columns, (slots, n).
@@ -208,7 +212,7 @@ class PosteriorKernel:
         It evaluates k(observed, rows), in which one NaN row could spoil all the others, so every row must be valid.
         """
         if self.inverse is None or self.rows is None:
-            return self.times(rows, resized(dual, len(self), is_zero=True)), self.whitened(rows).T
+            return self.times(rows, resized(dual, len(self), pad_with_zeros=True)), self.whitened(rows).T
         products = self.prior.between(self.rows, rows)
         whitened = dot(self.inverse.T * self.sqrt_precision, products)
         return crossprod(products[: len(dual)], dual), whitened
@@ -220,21 +224,21 @@ class PosteriorKernel:
         return norms_times_upper(products * self.sqrt_precision, self.inverse)
 
     def _remaining_variances(self, rows: Embedded, explained: Array) -> Array:
-        """Return scale · (k(row, row) − explained), clipped as in `clamped_variance`."""
+        """Return (k(row, row) − explained) / α, clipped as in `clamped_variance`."""
         prior_variances = self.prior.variances(rows)
-        return self.scale * clamped_variance(prior_variances - explained, prior_variances)
+        return self.inverse_alpha * clamped_variance(prior_variances - explained, prior_variances)
 
     def variances(self, rows: Embedded) -> Array:
         """Return the latent variances, (n,) (Rasmussen and Williams, 2006, eq. 2.26)."""
         if self.is_tiled:
             return self._remaining_variances(rows, squared_norms(self._whitened_columns_by_tiles(rows).T))
-        return self._remaining_variances(rows, self._explained_variances(self.products(rows)))
+        return self._remaining_variances(rows, self._explained_variances(self.prior_with_slots(rows)))
 
     def times_and_variances(self, rows: Embedded, dual: Array) -> tuple[Array, Array]:
         """Return `times` and `variances`. Unless it is tiled, one evaluation of the kernel serves both."""
         if self.is_tiled:
             return self.times(rows, dual), self.variances(rows)
-        products = self.products(rows)
+        products = self.prior_with_slots(rows)
         return dot(products, dual), self._remaining_variances(rows, self._explained_variances(products))
 
     def variance_bounds(self, x: Array, count: Array) -> Array:
@@ -264,8 +268,8 @@ class PosteriorKernel:
 
             shared = over_tiles(count_used(self.sqrt_precision), subtract_tile, prior)
         else:
-            shared = prior - self._apply_to_whitened(_inner_products, self.products(rows))
-        return self.scale * shared, self.scale * (self.prior.variances(rows) - jnp.diagonal(prior))
+            shared = prior - self._apply_to_whitened(_inner_products, self.prior_with_slots(rows))
+        return self.inverse_alpha * shared, self.inverse_alpha * (self.prior.variances(rows) - jnp.diagonal(prior))
 
     def dual_weights(self, residuals: Array) -> Array:
         """Return W½B⁻¹W½ · residuals, the dual weights of the mean (Rasmussen and Williams, 2006, eq. 2.27).
@@ -281,7 +285,7 @@ class PosteriorKernel:
         Given the earlier slots, it lowered the variance at a row a by (k(a, observed) · d)².
         """
         one_hot = (jnp.arange(len(self)) == slot).astype(self.factor.dtype)
-        return jnp.sqrt(self.scale) * self.sqrt_precision * back_substitute(self.factor, one_hot)
+        return jnp.sqrt(self.inverse_alpha) * self.sqrt_precision * back_substitute(self.factor, one_hot)
 
     def noise_shares(self, start: Array, count: int) -> Array:
         """Return noise variance / leave-one-out predictive variance, for each of the last labels, (count,).
@@ -299,7 +303,7 @@ class PosteriorKernel:
     def resized(self, size: int, like: Embedded = None) -> Self:
         """Cut or pad to this many slots. If there are no rows yet, `like` must give embedded rows to pad with."""
         rows = resized(like if self.rows is None else self.rows, size)
-        sqrt_precision = resized(self.sqrt_precision, size, is_zero=True)
+        sqrt_precision = resized(self.sqrt_precision, size, pad_with_zeros=True)
         factor, inverse = jax.tree.map(lambda upper: resize_factor(upper, size), (self.factor, self.inverse))
         is_tiled = self.is_tiled and size % TILE == 0
         return replace(
@@ -307,7 +311,7 @@ class PosteriorKernel:
         )
 
     def _schur_complement(self, rows: Embedded, sqrt_precision: Array) -> tuple[Array, Array]:
-        """Return B for new rows, with this posterior covariance / `scale` in place of K, (n, n).
+        """Return B for new rows, with this posterior covariance times α in place of K, (n, n).
 
         The second result is the new rows, whitened and times their `sqrt_precision`, (n, slots).
         """
@@ -351,7 +355,7 @@ class PosteriorKernel:
 
         To complete it, the caller subtracts ½ log(2π · noise variance) for each label.
         """
-        scaled_errors = errors * (sqrt_precision * lax.rsqrt(self.scale))[:, None]
+        scaled_errors = errors * (sqrt_precision * lax.rsqrt(self.inverse_alpha))[:, None]
         matrix, _ = self._schur_complement(rows, sqrt_precision)
         value, pivots = normal_log_density(matrix, scaled_errors)
         return value, self._check_pivots(rows, sqrt_precision, pivots)

@@ -72,7 +72,7 @@ def _landmark_coordinates(kernel: PosteriorKernel, rows: Embedded) -> Array:
     landmarks = kernel.given_first(_LANDMARKS)
 
     def coordinates_of(chunk: Embedded) -> Array:
-        products = landmarks.products(chunk)
+        products = landmarks.prior_with_slots(chunk)
         return products - products.mean(1, keepdims=True)
 
     return map_rows(coordinates_of, rows, row_size=_LANDMARKS)

@@ -10,6 +10,10 @@ Each row's term in ΦᵀΦ and Φᵀy is multiplied by its *row weight*, which i
 RᵀR = precision. All of these functions run inside compiled code, and most report faults in a `Status`. `axes` names
 the axes of the device mesh along which the rows are split. `prepare_observations` gives the feature map, and adds to
 the rows' noise any variance that a sparse approximation leaves out.
+
+A `WeightDistribution` holds A either as its `factor`, or as diag(`diagonal`) + rowsᵀrows, where its `rows` are scaled
+features. `solve` minimises the `residual` ‖y − Φw‖² plus the `penalty` (w − m₀)ᵀ(A/β)(w − m₀), so the factor that it
+returns is R/√β. `load_chunk` with `fresh=None` loads the rows with none masked out.
 """
 
 from typing import NamedTuple
@@ -117,6 +121,7 @@ def update_low_rank(
     # With CᵀC = I + ZZᵀ, `downdates` is C⁻ᵀZ and `inverse_factor` is C⁻¹.
     mean += crossprod(downdates, crossprod(inverse_factor, scaled_errors)) * prior_deviation[:, None]
 
+    # This form needs every α to be above zero, which a flat prior's is not.
     status = prior.flag_flat_prior(prior.diagonal).flag_row(
         first_flagged(mark_unusable_rows(errors, row_weight)), Fault.DATA_ROW
     )

@@ -255,7 +255,7 @@ class WeightSpace(KeepsPrecision):
         # β is passed only for its dtype, since the arguments of a `Partial` must be arrays or pytrees.
         features = jax.tree_util.Partial(_features_like, prepare_basis(self.basis, dtype), weights.beta)
         drawn = draw_weights(key, n_draws, weights.mean, root)
-        return Draws(features, weights=drawn, levels=jnp.zeros(n_draws, dtype), set_size=n_draws), status
+        return Draws(features, weights=drawn, constants=jnp.zeros(n_draws, dtype), set_size=n_draws), status
 
     def log_evidence(self, data: LabelledRows, axes: Axes) -> tuple[Array, Status]:
         """Return the log marginal likelihood of these labels, with this belief as their prior."""

@@ -22,10 +22,11 @@ class Backlog:
     """The picks that have not yet been subtracted from some variances.
 
     Attributes:
-        downdates: the downdates of all the picks, followed by rows of zeros, (room for picks, m).
+        downdates: the downdates of all the picks, followed by at least the largest product's size in rows of zeros.
         start: the number of the first pick to apply.
         stop: the number of picks so far.
-        plan: the processor's ascending `product_sizes`, and its `has_counted_loops`, which is True for a GPU.
+        plan: the processor's ascending `product_sizes`, and its `has_counted_loops`, which says that a loop over chunks
+            must hold no loop whose count depends on the data.
     """
 
     downdates: Array

@@ -105,7 +105,7 @@ def dense_covariance(moments: ProcessMoments, x: Array, noise: Array) -> tuple[D
     # Embedded rows are in the form that the kernel computes with. A sound row stands in for each unsound one.
     embedded = predictor.embed_sound_rows(x)
     between_rows, independent_variance = kernel.covariance(embedded)
-    prior_variance = kernel.scale * kernel.prior.variances(embedded)
+    prior_variance = kernel.inverse_alpha * kernel.prior.variances(embedded)
     _, nan_if_unsound = predictor.embed(x)
     variance = clamped_variance(jnp.diagonal(between_rows) + independent_variance, prior_variance) + nan_if_unsound
     is_sound = jnp.isfinite(variance)
@@ -121,7 +121,8 @@ class _MatrixOnDemand:
     Attributes:
         kernel: the posterior kernel.
         rows: the shortlist's inputs, *embedded*: converted to the form that the kernel computes with.
-        whitened: the matrix W, with s columns, such that Σ = kernel.scale · (K − WᵀW), for the unscaled prior kernel K.
+        whitened: the matrix W, with s columns, such that Σ = kernel.inverse_alpha · (K − WᵀW), for the unscaled prior
+            kernel K.
         is_sound: which rows are valid inputs for the kernel, (s,).
     """
 
@@ -133,7 +134,7 @@ class _MatrixOnDemand:
     def __getitem__(self, position: Array) -> Array:
         """Compute the row of Σ at this position, (s,)."""
         prior = self.kernel.prior.between(rows_at(self.rows, position[None]), self.rows)[0]
-        posterior = self.kernel.scale * (prior - dot(self.whitened[:, position], self.whitened))
+        posterior = self.kernel.inverse_alpha * (prior - dot(self.whitened[:, position], self.whitened))
         return jnp.where(self.is_sound & self.is_sound[position], posterior, 0)
 
     @property
@@ -151,9 +152,9 @@ def covariance_on_demand(moments: ProcessMoments, x: Array, noise: Array) -> tup
     embedded = predictor.embed_sound_rows(x)
     # `dual` weights the labelled rows in the mean. `plus_other_terms` adds any mean function and added mean to that.
     means, whitened = kernel.times_and_whitened_columns(embedded, predictor.dual)
-    prior_variance = kernel.scale * kernel.prior.variances(embedded)
+    prior_variance = kernel.inverse_alpha * kernel.prior.variances(embedded)
     _, nan_if_unsound = predictor.embed(x)
-    explained = kernel.scale * jnp.einsum("sn,sn->n", whitened, whitened, precision=lax.Precision.HIGHEST)
+    explained = kernel.inverse_alpha * jnp.einsum("sn,sn->n", whitened, whitened, precision=lax.Precision.HIGHEST)
     variance = clamped_variance(prior_variance - explained, prior_variance) + nan_if_unsound
     matrix = _MatrixOnDemand(kernel, embedded, whitened, jnp.isfinite(variance))
     covariance = DenseCovariance(cast(Array, matrix), variance, noise, prior_variance)

@@ -5,7 +5,7 @@ picks. A pending row is one whose label has not come yet. Pending rows and picks
 labels, so they change the covariance and leave the mean alone.
 
 *Embedded* rows are inputs in the form that the kernel computes with. A *sound* row is a valid input for the kernel. A
-slot's `sqrt_precision` is √(kernel.scale / its noise variance), and is 0 for an unused slot.
+slot's `sqrt_precision` is √(kernel.inverse_alpha / its noise variance), and is 0 for an unused slot.
 """
 
 from typing import ClassVar, Self
@@ -79,7 +79,7 @@ class ProcessMoments:
     def at(self, chunk: Chunk) -> tuple[Array, Array]:
         """Return the rows' means less the constant prior mean, and their latent variances, which are NaN if unsound."""
         rows, nan_if_unsound = self.predictor.embed(chunk.x)
-        return self.predictor.means_less_level(chunk.x, rows), self.kernel.variances(rows) + nan_if_unsound
+        return self.predictor.means_less_constant(chunk.x, rows), self.kernel.variances(rows) + nan_if_unsound
 
     def observing(self, chunk: Chunk, noise: Array) -> Self:
         """Return the moments once the chunk's one row is observed with this noise variance."""

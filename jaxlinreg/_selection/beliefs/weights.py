@@ -81,15 +81,16 @@ class ConstantFeatures:
     """The features that seem to be the same in every row, such as an intercept.
 
     Rows' means are compared without these features' contribution, since a large offset would round the differences
-    away. A wrong guess does no harm, because (φ − values) · mean + level is the row's mean whatever the values are.
+    away. A wrong guess does no harm, because (φ − values) · mean + constant_mean is the row's mean whatever the values
+    are.
 
     Attributes:
         values: each constant feature's value, with zero for those that vary, (m,).
-        level: their contribution to every row's mean, values · mean.
+        constant_mean: their contribution to every row's mean, values · mean.
     """
 
     values: Array
-    level: Array
+    constant_mean: Array
 
 
 def starting_weights(problem: PoolProblem) -> WeightsGivenPending:

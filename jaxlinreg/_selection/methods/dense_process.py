@@ -105,8 +105,10 @@ class MarginalShortlist:
 def process_scorer(job: SelectionJob, moments: ProcessMoments, space: FeatureSpace) -> Scorer:
     """Return the scorer for the first pick, given the process's moments with the pending rows observed."""
     predictor = moments.predictor
-    # The level is the constant prior mean, which the marginals' means leave out.
-    return scorer_for(job, predictor.level, predictor.noise, lambda x: marginals_of((job, moments), Chunk(space, x)))
+    # The marginals' means leave out the prior's constant mean.
+    return scorer_for(
+        job, predictor.constant_mean, predictor.noise, lambda x: marginals_of((job, moments), Chunk(space, x))
+    )
 
 
 def makes_few_picks(job: SelectionJob) -> bool:

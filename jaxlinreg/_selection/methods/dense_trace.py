@@ -276,7 +276,7 @@ def _dense_with_targets(
             # cancel.
             normalised_weights *= 1 / (dot(normalised_weights, jnp.nan_to_num(column_variances)) + predictor.noise)
         outputs.append(_TargetedOutput(covariance, normalised_weights))
-    scorer = Scorer(_ScoreInDetails(), level=jnp.zeros((), dtype), noise=predictor.noise)
+    scorer = Scorer(_ScoreInDetails(), constant_mean=jnp.zeros((), dtype), noise=predictor.noise)
     return DensePool(_TargetShortlist(tuple(outputs)), scorer, status)
 
 

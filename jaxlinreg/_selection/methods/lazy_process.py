@@ -413,7 +413,7 @@ def _rank_whole_pool(
 def _direction_of_last_pick(kernel: PosteriorKernel) -> Array:
     """Return the vector a over slots such that the last pick lowers a row's variance by (a · p)².
 
-    Here p is `kernel.products` of the row: its kernel value with the row in each slot.
+    Here p is `kernel.prior_with_slots` of the row: its kernel value with the row in each slot.
     """
     return kernel.downdate_direction(count_used(kernel.sqrt_precision) - 1)
 
@@ -422,5 +422,5 @@ def _subtract_last_pick(shared: tuple[PosteriorKernel, Array], chunk: Chunk, var
     """Return a chunk's variances after the last pick, from those before it. That costs O(slots) a row."""
     kernel, direction = shared
     rows = kernel.prior.embed(chunk.x)
-    lowered = variance - jnp.square(dot(kernel.products(rows), direction))
-    return jnp.maximum(clamped_variance(lowered, kernel.scale * kernel.prior.variances(rows)), 0)
+    lowered = variance - jnp.square(dot(kernel.prior_with_slots(rows), direction))
+    return jnp.maximum(clamped_variance(lowered, kernel.inverse_alpha * kernel.prior.variances(rows)), 0)

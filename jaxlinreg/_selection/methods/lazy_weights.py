@@ -174,9 +174,9 @@ def _first_lookahead(problem: PoolProblem) -> tuple[MarginalLookahead[WeightMome
 
 def _first_scorer(job: SelectionJob, moments: WeightMoments, noise: Array, space: FeatureSpace) -> Scorer:
     """Return the scorer for the first pick. The pending rows' features are computed a chunk at a time."""
-    # The level is the part of the mean that all rows share, such as an intercept. `Marginals` leave it out.
+    # The constant mean is the part of the mean that all rows share, such as an intercept. `Marginals` leave it out.
     return scorer_for(
-        job, moments.constants.level, noise, lambda x: HeldPool(x, space).map(marginals_of, (job, moments))
+        job, moments.constants.constant_mean, noise, lambda x: HeldPool(x, space).map(marginals_of, (job, moments))
     )
 
 

@@ -3,10 +3,10 @@
 Those two numbers are the row's *marginal* distribution. The belief gives them through `Moments`, whether it is over
 weights or has a kernel, and a `Scorer` turns them into scores. A `MarginalLookahead` is the two together.
 
-Means are *centred*: they leave out a constant that all rows share, the *level*, which would round their differences
-away. Rows are compared by *rank*, which is no ordinal but a real number that increases with the score per unit cost. A
-*job* is the caller's checked request, which holds the criterion and the belief. *Pending* rows are inputs whose labels
-have not come yet.
+Means are *centred*: they leave out a constant that all rows share, the *constant mean*, which would round their
+differences away. Rows are compared by *rank*, which is no ordinal but a real number that increases with the score per
+unit cost. A *job* is the caller's checked request, which holds the criterion and the belief. *Pending* rows are inputs
+whose labels have not come yet.
 
 `rows` holds the rows' attributes, such as their indices and costs, and never their inputs. Three masks narrow the pool
 in turn. A row is *eligible* if the caller's mask allows it. It is *free* if, besides, no pick or full quota has used it
@@ -88,7 +88,7 @@ def marginals_of(shared: tuple[SelectionJob, Moments], chunk: Chunk) -> Marginal
 
 
 def predicted_marginals(job: SelectionJob, predictor: Predictor, x: Array) -> Marginals:
-    """Return the marginals of these inputs under any predictor. Their means are not centred, so their level is 0."""
+    """Return the marginals of these inputs under any predictor. Their means are whole, and not centred."""
     mean, variance = predictor.moments(x)
     return Marginals(mean, variance, details_at(job, x, variance.dtype))
 
@@ -99,18 +99,18 @@ class Scorer:
 
     Attributes:
         criterion: the criterion, updated by the picks so far. A pick may, for example, raise its incumbent value.
-        level: the constant that centred means leave out.
+        constant_mean: the constant that centred means leave out.
         noise: the model's noise variance.
     """
 
     criterion: Criterion
-    level: Array
+    constant_mean: Array
     noise: Array
 
     def candidates(self, marginals: Marginals, rows: RowAttributes) -> Candidates:
         """Return the rows as a criterion sees them. The cost is raised for a row that may miss a requirement."""
         return Candidates(
-            mean=self.level + marginals.mean,
+            mean=self.constant_mean + marginals.mean,
             variance=marginals.variance_bound,
             noise_variance=rows.noise_variances(self.noise),
             cost=rows.effective_cost,
@@ -158,7 +158,9 @@ class Scorer:
         return replace(self, criterion=after_pick(self.criterion, self.candidates(marginals, row), is_picked))
 
 
-def scorer_for(job: SelectionJob, level: Array, noise: Array, marginals_at: Callable[[Array], Marginals]) -> Scorer:
+def scorer_for(
+    job: SelectionJob, constant_mean: Array, noise: Array, marginals_at: Callable[[Array], Marginals]
+) -> Scorer:
     """Return the scorer for the first pick, with the criterion in the working float type.
 
     The criterion is told of each pending row as an earlier pick. `marginals_at` gives the marginals of those inputs.
@@ -171,7 +173,7 @@ def scorer_for(job: SelectionJob, level: Array, noise: Array, marginals_at: Call
         marginals, is_real = row
         return scorer.after(jax.tree.map(lambda leaf: leaf[None], marginals), RowAttributes.plain(1), is_real), None
 
-    scorer = Scorer(jax.tree.map(in_working_precision, job.criterion), level, noise)
+    scorer = Scorer(jax.tree.map(in_working_precision, job.criterion), constant_mean, noise)
     if job.pending is None:
         return scorer
     scorer, _ = lax.scan(count_as_picked, scorer, (marginals_at(job.pending.x), job.pending.is_real))

@@ -7,7 +7,8 @@ belief's Cholesky factor takes in one row. The function is handed a real `Poster
 A *lookahead* holds that belief. Its model's `beta` is 1 / the noise variance. A row is *bad* if its
 features φ are not finite, and otherwise *good*. It is *free* if the mask, the earlier picks and the quotas allow it,
 and *open* if it also fits the budget. Its *rank* is no ordinal, but its score per unit cost. `rows` holds rows'
-attributes, such as their indices and costs.
+attributes, such as their costs and their `ids`, which are their indices in the whole pool. A *position* is a place
+in the arrays at hand. The job's `capacity` is the number of picks that there is room for.
 """
 
 import abc
@@ -39,7 +40,11 @@ from ..ranking import BestRow, as_ranks
 
 @pytree
 class _FunctionLookahead(abc.ABC):
-    """The `Lookahead` of a plain function. It holds the belief, with the pending rows and the picks observed."""
+    """The belief that a plain function is handed, with the pending rows and the picks observed.
+
+    It implements the protocol `job.Lookahead`, whose `score_pool` serves `score`, and whose `rank_all` and
+    `after_picking` serve `propose`.
+    """
 
     belief: Posterior | Process
 
@@ -173,6 +178,7 @@ class RescoringProcessMethod(_RescoringMethod):
         """Return a lookahead that holds a `Process`. Raise if a process cannot hold the labelled rows and the picks."""
         job = problem.job
         check_row_count(cast(FunctionSpace, job.view).n_rows + job.capacity)
+        # An unoptimised kernel is slow, so this step is worth a longer compilation.
         return problem.pool.call_optimised(_FunctionOfProcess.of, job, problem.first_rows(1))
 
 

@@ -16,7 +16,7 @@ usually settle every draw.
 
 Consecutive draws form *sets* of `set_size`, and the draws of a set share their features.
 
-A draw's *level* is a constant, such as an intercept's part, which could round the differences between rows away. So it
+A draw's *constant*, such as an intercept's part, could round the differences between rows away. So it
 is left out until the end. A `rank` here is just a value or a priority. `rows` holds rows' attributes, such as their
 indices and groups. The array work goes through the `Pool`, on every device that holds rows: `pool.map` makes a pass in
 chunks, whose length suits `row_size` numbers for each row, and the `pool.call`s run a compiled step.
@@ -68,13 +68,13 @@ class _DrawLookahead(Lookahead):
     number: Array
 
     def values(self, chunk: Chunk) -> Array:
-        """Return each row's value under the next draw, without its level."""
+        """Return each row's value under the next draw, without its constant."""
         set_number = self.number // self.draws.set_size
         return dot(self.draws.features(chunk.phi, set_number), self.draws.weights[self.number])
 
     def scores(self, chunk: Chunk) -> Array:
         """Return each row's value under the next draw."""
-        return self.draws.levels[self.number] + self.values(chunk)
+        return self.draws.constants[self.number] + self.values(chunk)
 
     def score_pool(self, problem: PoolProblem, status: Status) -> tuple[Array, Status]:
         """Return every row's value under the next draw, and flag the first eligible one that is not finite."""
@@ -82,7 +82,7 @@ class _DrawLookahead(Lookahead):
         return scores, problem.pool.call(flag_bad_rows, status, problem.rows, problem.eligible, scores)
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
-        """Rank a chunk's rows by their values without the level, which is the same for them all."""
+        """Rank a chunk's rows by their values without the constant, which is the same for them all."""
         return self.values(chunk)
 
     def after_picking(self, job: SelectionJob, chunk: Chunk) -> tuple["_DrawLookahead", Array]:
@@ -129,7 +129,7 @@ class _ThompsonMethod(Method):
 
         # The method's state is each row's priority.
         state = run_rounds(pool, rows, problem.first_loop_state(priorities, status), pick)
-        return pool.call(_add_levels, state.picks, draws.levels), state.status
+        return pool.call(_add_constants, state.picks, draws.constants), state.status
 
 
 class ThompsonWeightsMethod(_ThompsonMethod):
@@ -156,10 +156,10 @@ class ThompsonProcessMethod(_ThompsonMethod):
 def _draws_of_weights(
     job: SelectionJob, weights: WeightsGivenPending, constants: ConstantFeatures, *, count: int
 ) -> Draws:
-    """Draw the weights. The features that are the same in every row, such as an intercept, go into the levels."""
+    """Draw the weights. Features that are the same in every row, such as an intercept, go into the constants."""
     drawn = draw_weights(job.criterion.key, count, weights.mean, weights.root)
     varying_features = jax.tree_util.Partial(_less_constants, constants.values)
-    return _oriented(job, Draws(varying_features, drawn, levels=dot(drawn, constants.values), set_size=count))
+    return _oriented(job, Draws(varying_features, drawn, constants=dot(drawn, constants.values), set_size=count))
 
 
 def _less_constants(constants: Array, phi: Array, set_number: Array) -> Array:
@@ -178,7 +178,7 @@ def _draws_of_process(job: SelectionJob, example: HeldPool, *, count: int, axes:
 
 def _oriented(job: SelectionJob, draws: Draws) -> Draws:
     """Negate the draws if the criterion minimises."""
-    return replace(draws, weights=-draws.weights, levels=-draws.levels) if job.criterion.minimize else draws
+    return replace(draws, weights=-draws.weights, constants=-draws.constants) if job.criterion.minimize else draws
 
 
 def _first_priorities(draws: Draws, chunk: Chunk) -> Array:
@@ -278,7 +278,7 @@ def _find_misses(proposals: _DrawProposals, chunk: Chunk, rows: RowAttributes, f
     draws, proposed, n_settled = proposals
     n_draws = len(draws)
     draw_numbers = jnp.arange(n_draws, dtype=jnp.int32)
-    values = draws.values_less_levels(chunk.phi)
+    values = draws.values_less_constants(chunk.phi)
     best_rows = BestRow(proposed.scores[:n_draws], proposed.indices[:n_draws])
     is_unsettled = draw_numbers >= n_settled
     # A row can contest a draw only while its group's quota has room.
@@ -317,6 +317,6 @@ def _settle_before_first_miss(
     return _settle_first(proposed, first_miss), priorities
 
 
-def _add_levels(picks: Picks, levels: Array) -> Picks:
-    """Add its draw's level to each pick's score. The buffer of scores has `SPARE_ROWS` more entries than draws."""
-    return replace(picks, scores=picks.scores + jnp.pad(levels, (0, SPARE_ROWS)))
+def _add_constants(picks: Picks, constants: Array) -> Picks:
+    """Add its draw's constant to each pick's score. The buffer of scores has `SPARE_ROWS` more entries than draws."""
+    return replace(picks, scores=picks.scores + jnp.pad(constants, (0, SPARE_ROWS)))

@@ -1,9 +1,11 @@
 """One block of picks for a trace criterion: propose it from a shortlist, and test it against the rest of the pool.
 
+A *trace criterion*, such as A- or I-optimality, lowers trace(BS), for a fixed matrix B and the weights' covariance S.
+
 A row scores g / (noise + v), summed over the *outputs*, the quantities that the belief predicts. For each output, the
 row's m features φ are *whitened* to z = Wᵀφ, where the *root* W satisfies WWᵀ = the weights' covariance. The *variance*
-is v = zᵀPz and the *numerator* is g = zᵀPMPz. Here M is the criterion's *weighting*, the matrix that `trace_weighting`
-defines, times the output's `multiplier`. P is the weights' covariance in the whitened coordinates, which is the
+is v = zᵀPz and the *numerator* is g = zᵀPMPz. Here M is the criterion's *weighting*, the matrix
+WᵀBW, times the output's `multiplier`. P is the weights' covariance in the whitened coordinates, which is the
 identity at the start of the block. Together v and g are the row's *terms*.
 
 A pick turns P into P − uuᵀ, where u is its *downdate*. That lowers every row's v by (z·u)², and its g by (z·u)(z·q),
@@ -116,13 +118,14 @@ class TraceOutput:
         """Return this output's part of the pool's features, whitened."""
         return self.root.whiten(phi[:, self.start : self.stop])
 
-    def for_unmixed_features(self, basis: Factored | None, matrix: Array, m: int) -> Array:
+    def for_unmixed_features(self, basis: Factored | None, matrix: Array, n_pool_features: int) -> Array:
         """Return C such that (this output's unmixed features) · C = (its ordinary features) · `matrix`.
 
-        The *unmixed* features skip the basis's constant matrix. That acts only on the tail of the pool's m features, so
-        C is just `matrix` for every output but the last, or if there is no basis.
+        The *unmixed* features skip the basis's constant matrix. The pool's features are those of all the outputs side
+        by side, and only the last basis of such a concatenation keeps its matrix apart. So C is just `matrix` for every
+        output but the last, or if there is no basis.
         """
-        if basis is None or self.stop < m:
+        if basis is None or self.stop < n_pool_features:
             return matrix
         return absorb_whitening(basis, matrix)
 
@@ -185,7 +188,7 @@ class ProposedBlock:
         n_earlier: how many of those came before the block, and are certain.
         noise: the model's noise variance for each output, before any row's own noise scale, (outputs,).
         updates: what the proposals would do to each output.
-        has_counted_loops: whether to avoid branches that depend on the data, as on a GPU.
+        has_counted_loops: whether no loop's count, and no branch, may depend on the data, as suits a GPU.
     """
 
     best_rows: BestRow
@@ -271,7 +274,8 @@ def propose_block(
         position = rows.position_of(best.index)
         row_terms = rows_at(state.terms, position[None])
         is_accurate = ~_rows_in_doubt(fresh, state.terms, noise, rows.effective_cost, ranks, best.rank).any()
-        # The weighting's errors put g out in proportion to (largest ratio × v), so g must not be far below that.
+        # The weighting's errors cause an error in g in proportion to (largest ratio × v), so g must not be far below
+        # that.
         is_accurate &= (
             row_terms.numerator.sum() * allowed_fall(phi.dtype) >= (largest_ratios * row_terms.variance).sum()
         )
@@ -305,6 +309,7 @@ def propose_block(
     last = plan.run_block(propose_one, first, lambda state: state.is_running)
 
     proposed_rows = rows_at(rows, last.positions)
+    # The picks' buffers have spare room for a whole block, so this slice of the scores stays within them.
     return ProposedBlock(
         best_rows=BestRow(last.ranks, proposed_rows.ids),
         rows=proposed_rows,

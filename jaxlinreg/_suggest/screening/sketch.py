@@ -178,7 +178,7 @@ def _unfitted_sketch_program(model: Model, x: Array, labelled: Array, dual: Arra
     kernel = None if rest is None else PreparedKernel.of(rest, dtype)
     # The exact mean is summed over whole tiles of TILE rows. The rows that fill the last one get dual weights of zero.
     n_padded = len(dual) + -len(dual) % TILE
-    labelled, dual = resized(labelled, n_padded), resized(dual, n_padded, is_zero=True)
+    labelled, dual = resized(labelled, n_padded), resized(dual, n_padded, pad_with_zeros=True)
     features = _explicit_features(feature_terms, x, dtype)
     weights = crossprod(_explicit_features(feature_terms, labelled, dtype), dual)
     design = features[:, :SKETCH_FEATURES]
@@ -198,11 +198,11 @@ def _unfitted_sketch_program(model: Model, x: Array, labelled: Array, dual: Arra
         mean=exact,
         exact_mean=exact,
         deviation=exact,
-        prior_mean=prior.level,
+        prior_mean=prior.constant_mean,
         mean_function=prior.mean_function,
         noise=1 / model.beta.astype(dtype),
     )
-    return sketch, design, prior.level + prior.mean_function_at(x) + dot(features, weights)
+    return sketch, design, prior.constant_mean + prior.mean_function_at(x) + dot(features, weights)
 
 
 def _explicit_features(terms: tuple[tuple[Basis, Array], ...], x: Array, dtype: np.dtype) -> Array:
