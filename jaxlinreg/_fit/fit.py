@@ -11,7 +11,7 @@ from jax import Array
 
 from .._arrays.inputs import is_traced
 from .._inference.beliefs import Separate
-from .._inference.model import Model, for_table
+from .._inference.model import Model, with_columns_resolved
 from .._inference.process.process import Process
 from .._inference.weights.posterior import Posterior
 from .._preprocessing.inputs import fit_preprocessing
@@ -77,7 +77,7 @@ def fit(
             "fit chooses a model from the data's values, so it cannot be traced. Under jit, use tune and condition."
         )
     data = read_fit_arguments(x, y, pool, categorical, key, n_centers, model, classes, noise, missing, label_range)
-    model = for_table(model, data.schema)  # A kernel may name its columns, which are looked up here.
+    model = with_columns_resolved(model, data.schema)  # A kernel may name its columns, which are looked up here.
     settings = _preprocess(data, model, additive, n_centers)
     tuned_models = _tune_each_output(data, settings)
     conditioned = [prior.conditioned_on_all() for prior in unconditioned_outputs(tuned_models, settings)]

@@ -20,7 +20,7 @@ from .._runtime.pytree import replace
 from .._runtime.status import Status
 from .._runtime.types import ArrayLike, Table
 from .beliefs import Belief, Separate, SingleBelief, component_of, labels_as_modelled, view_of
-from .model import for_table
+from .model import with_columns_resolved
 from .precision import in_belief_precision
 from .prediction import stack_outputs
 from .predictor import Prediction
@@ -93,7 +93,7 @@ def condition(
             functools.partial(condition, capacity=capacity), belief, x, y, sample_weight, noise_scale
         )
         return replace(belief, outputs=tuple(outputs))
-    belief = for_table(belief, x)
+    belief = with_columns_resolved(belief, x)
     data = _read_labelled_rows(belief, x, y, sample_weight, noise_scale)
     posterior, status = view_of(belief).conditioned(
         data, None if capacity is None else as_count(capacity, "capacity", 1)
@@ -114,7 +114,7 @@ def log_evidence(
     """Return the log evidence (log marginal likelihood), log p(y | x), summed over outputs.
 
     For a basis it forms no n × n matrix. It is differentiable to any order in the hyperparameters, the basis and the
-    data. A flat prior has no evidence.
+    data. A flat prior (α = 0) has no evidence, and is refused.
 
     Args:
         belief: a Model, or a Posterior or a Process for the evidence of the new rows given the old. For rows that it
@@ -127,7 +127,7 @@ def log_evidence(
     """
     if isinstance(belief, Separate):
         return jnp.stack(_for_each_output(log_evidence, belief, x, y, sample_weight, noise_scale)).sum()
-    belief = for_table(belief, x)
+    belief = with_columns_resolved(belief, x)
     view = view_of(belief)
     data = _read_labelled_rows(belief, x, y, sample_weight, noise_scale)
     refuse_seen_rows(belief, data, "log_evidence")
@@ -180,8 +180,8 @@ def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike 
             vmap and grad, it raises for a Process that holds the rows, and for a Posterior of exactly these rows.
             Replicates, which repeat inputs with fresh labels, count as new rows.
         x: inputs, (n, d) or (n,).
-        y: labels, (n,) or (n, t). None may be NaN, even for a Separate. If some are missing, call this on each of the
-            Separate's `outputs`, with the rows that have a label for that output.
+        y: labels, (n,) or (n, t). No label may be NaN, even for a Separate. If some are missing, call this on each of
+            the Separate's `outputs`, with the rows that have a label for that output.
         noise_scale: row i has noise variance noise_scale[i] / β, (n,).
 
     >>> left_out = jlr.leave_one_out(jlr.Model(jlr.basis.Constant(), alpha=0), [0, 0, 0], [1.0, 2.0, 6.0])
@@ -191,7 +191,7 @@ def leave_one_out(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike 
     if isinstance(belief, Separate):
         pairs = belief._pair_with_labels(x, y)
         return stack_outputs([leave_one_out(output, x, labels, noise_scale=noise_scale) for output, labels in pairs])
-    belief = for_table(belief, x)
+    belief = with_columns_resolved(belief, x)
     view = view_of(belief)
     data = _read_labelled_rows(belief, x, y, None, noise_scale)
     refuse_seen_rows(belief, data, "leave_one_out")

@@ -19,7 +19,7 @@ from .._runtime.status import Status
 from .._runtime.types import Table
 from ..kernels._core import has_user_part
 from .beliefs import Belief, Separate, SingleBelief, component_of, model_of, view_of
-from .model import Model, for_table
+from .model import Model, with_columns_resolved
 from .precision import KeepsPrecision, in_belief_precision
 from .prediction import flag_non_finite_rows, run_on_rows
 from .predictor import Draws
@@ -139,7 +139,7 @@ def _draw(view: BeliefView, key: Array, x: Array, *, n_draws: int, dtype: np.dty
 
 def _values_at(output: _OutputDraws[SingleBelief], x: Table) -> Array:
     """Return the values of one output's draws, (rows, n)."""
-    belief = for_table(output.belief, x)
+    belief = with_columns_resolved(output.belief, x)
     with_view = _OutputDraws(view_of(belief), output.key, output.draws, output.n_draws, output.dtype)
     return run_on_rows(_evaluate, with_view, component_of(belief), x)
 

@@ -183,7 +183,7 @@ class Model(KeepsPrecision):
             return self
         if centers is None:
             return as_basis_model(self, centers=None, dtype=working_dtype(self.alpha))
-        model = for_table(self, centers)
+        model = with_columns_resolved(self, centers)
         return prior_over_weights(model, read_inputs(model.kernel, centers, "centers"))
 
 
@@ -198,7 +198,7 @@ def _as_prior_mean(prior_mean: ArrayLike | BasisLike | None, has_kernel: bool) -
     return as_scalar_function(prior_mean)
 
 
-def for_table(belief: T, table: Table | Schema) -> T:
+def with_columns_resolved(belief: T, table: Table | Schema) -> T:
     """Return a Model with its kernel's column names looked up in this table, and any other belief as it is.
 
     A posterior's names were looked up when it was conditioned.

@@ -28,7 +28,7 @@ from .._runtime.types import Table
 from ..basis._core import count_features
 from ..gaussian import Gaussian
 from .beliefs import Belief, Separate, SingleBelief, component_of, model_of, one_output, view_of, weight_space_of
-from .model import Model, for_table
+from .model import Model, with_columns_resolved
 from .precision import in_belief_precision
 from .predictor import Prediction
 from .view import BeliefView
@@ -91,7 +91,7 @@ def _run_prediction(program: Callable[..., tuple[T, Status]], belief: Belief | L
     """Validate and convert the inputs, and run `_predict` or `_predict_mean` on them for each output."""
     if isinstance(belief, Separate):
         return stack_outputs([_run_prediction(program, output, x) for output in belief.outputs])
-    belief = for_table(belief, x)  # A prior's kernel may name its columns, which are looked up here.
+    belief = with_columns_resolved(belief, x)  # A prior's kernel may name its columns, which are looked up here.
     view: BeliefView | LeastSquaresView
     component: Component
     if isinstance(belief, LeastSquaresFit):
@@ -165,7 +165,7 @@ def predict_joint(belief: Belief, x: Table, *, output: int | str | None = None) 
         x: inputs, (n, d) or (n,), with n at most 16,384.
         output: the name or position of the output, if the belief has several.
     """
-    belief = for_table(belief, x)
+    belief = with_columns_resolved(belief, x)
     view = view_of(one_output(belief, output, "predict_joint"))
     inputs = read_inputs(component_of(belief), x, "x")
     n = len(inputs)
@@ -209,7 +209,7 @@ def predict_covariance(belief: Belief, a: Table, b: Table, *, output: int | str 
     >>> jlr.predict_covariance(jlr.Model(jlr.basis.Identity()), [1.0, 2.0], [3.0]).tolist()
     [[3.0], [6.0]]
     """
-    belief = one_output(for_table(belief, a), output, "predict_covariance")
+    belief = one_output(with_columns_resolved(belief, a), output, "predict_covariance")
     view = view_of(belief)
     rows, columns = (read_inputs(component_of(belief), table, name) for table, name in ((a, "a"), (b, "b")))
     if rows.shape[1:] != columns.shape[1:]:

@@ -30,7 +30,7 @@ from .._arrays.sources import Source
 from .._components.component import read_inputs
 from .._components.reading import read_source
 from .._inference.beliefs import Belief, component_of
-from .._inference.model import for_table
+from .._inference.model import with_columns_resolved
 from .._inference.precision import in_belief_precision
 from .._runtime.devices import PASS_WEIGHT, Axes, is_sharded, row_numbers, run_program
 from .._runtime.no_derivative import without_derivative
@@ -78,7 +78,7 @@ def score(
         pending: inputs whose labels have not come yet, (p, d).
         noise_scale: row i's label would have noise variance noise_scale[i] / β, (n,), where β is the noise precision.
     """
-    belief = for_table(belief, pool)  # A prior's kernel may refer to the pool's columns by name.
+    belief = with_columns_resolved(belief, pool)  # A prior's kernel may refer to the pool's columns by name.
     x = _read_pool(belief, pool)
     job = as_job(belief, x, criterion, pending)
     per_row = PerRowArguments.of(pool, x.shape[0], noise_scale=noise_scale)
@@ -125,7 +125,7 @@ def select(
     >>> jlr.select(model, [[3.0, 0.0], [3.0, 0.0], [0.0, 1.0]], 2).indices.tolist()
     [0, 2]
     """
-    belief = for_table(belief, pool)  # A prior's kernel may refer to the pool's columns by name.
+    belief = with_columns_resolved(belief, pool)  # A prior's kernel may refer to the pool's columns by name.
     x = _read_pool(belief, pool)
     n = x.shape[0]
     per_row = PerRowArguments.of(pool, n, mask, cost, noise_scale, groups)

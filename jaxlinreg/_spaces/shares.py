@@ -63,7 +63,7 @@ class Exponentiated(Transformed):
         return jnp.where(is_log, jnp.exp(jnp.where(is_log, x, 0)), x)
 
 
-def taking_logs(basis: Basis, rules: Rules) -> Basis:
+def accepting_logs(basis: Basis, rules: Rules) -> Basis:
     """Return a basis that takes the inputs of `as_logs`, and gives this one those of `as_values`."""
     return Exponentiated(basis, tuple(map(_is_log, _unpinned_parameters(rules))))
 
@@ -135,6 +135,7 @@ def _knots(parameter: Parameter) -> np.ndarray:
     """Return the knots of the curve from a parameter's numbers, or their logarithms, to its shares, (2, k)."""
     if isinstance(parameter, Levels):  # A code stays as it is.
         return _IDENTITY_KNOTS
+    # Listed numbers give a knot at each of their values, in ascending order, and a range gives one at each end.
     numbers = parameter.every() if isinstance(parameter, ListedNumbers) else ends_of(parameter)
     if numbers[0] == numbers[-1]:  # A line needs two different knots.
         numbers = numbers[0] + np.array([0.0, 1.0])

@@ -96,6 +96,7 @@ def _low_rank_posterior_fields(posterior: Posterior, observed: LowRankRows) -> d
         "mean": posterior.mean,
         "ok": posterior.ok,
         "alpha": observed.alpha,
+        # These are the labelled rows' features over their noise's deviation, and not their inputs.
         "rows": np.asarray(observed.rows)[: observed.n_used],
     }
 

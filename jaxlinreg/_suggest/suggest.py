@@ -51,10 +51,10 @@ def suggest(
 
     It chooses the model, the labels' scale and the criterion (acquisition function), and keeps no state. This is a
     recipe, which may improve between releases, and may pick among a sample of a large pool. It runs on the host, and
-    not under jit.
+    not under jit. A long call shows its progress on a terminal.
 
     Args:
-        x: the past runs' inputs, as for `fit`. They may be empty.
+        x: the past runs' inputs, (n, d) or (n,), or a table such as a data frame. They may be empty.
         y: their labels, (n,) or (n, t), or a table with a column for each output. NaN or infinity is a failed run.
         among: a pool (candidate set) with x's columns, (rows, d), in memory or on disk, or a Space.
         k: the number of runs to pick. With a budget, it is the most that are picked.
@@ -71,15 +71,17 @@ def suggest(
         per_group: the most picks from any one group.
         categorical: positions or names of the pool's columns whose numbers are codes for levels.
         key: a JAX random key. The same arguments give the same result.
-        model: as for `fit`. Only the default warps the labels.
+        model: "smooth" for the default Gaussian process, "linear", "interactions" or "quadratic" for a polynomial, or a
+            Model of your own. Only the default warps the labels.
         learn_by: "i-optimal", "variance", "d-optimal", "a-optimal" or "coverage" sets the criterion for aim="learn". A
             pool is then used whole, with no shortlist.
-        replace: whether a run may be made again. Otherwise a copy of a past, pending or picked run comes last.
+        replace: whether a run may be made again. Otherwise a copy of a past, pending or picked run is picked only
+            when no other row is left.
         sharpen: whether an optimisation models the logarithm of each label's shortfall from the best, or the labels as
             they are. By default the evidence (marginal likelihood) decides.
-        additive: as for `fit`.
-        noise: as for `fit`.
-        missing: as for `fit`, in a pool.
+        additive: positions or names of columns that add to the label and interact with nothing.
+        noise: each label's known standard deviation, in y's shape and units. The model may add more of its own.
+        missing: "refuse", or "fill" to accept NaN in the inputs and in a pool.
         earlier: a pair (x, y) for each of up to 32 other tasks with the same inputs. Their labels may be on any scale.
         targets: the inputs that the model will be used on, where they differ from the pool. The picks then lower the
             variance at those inputs.
@@ -90,7 +92,7 @@ def suggest(
     >>> jlr.suggest([0.0, 2.0, 4.0, 6.0, 8.0], [0.1, 4.0, 6.1, 5.9, 4.0], pool, 1, aim="maximize").x
     [5.0]
     """
-    if is_traced((x, y, among, mask, key)):
+    if is_traced((x, y, among, pending, mask, cost, budget, noise, key)):
         raise TypeError(
             "suggest chooses a model from the data's values, so it cannot be traced. Under jit, use select."
         )

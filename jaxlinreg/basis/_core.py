@@ -66,7 +66,10 @@ class Basis(Component):
         return (self,)
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
-        """Return the features, to test whether float32 holds x well enough. Only a kernel needs `anchors`."""
+        """Return the features, to test whether float32 holds x well enough.
+
+        `anchors` are the rows that a kernel would compare x with. A basis has no use for them.
+        """
         return features_of(prepare_basis(self, dtype), x, dtype)
 
     def __call__(self, x: Table) -> Array:

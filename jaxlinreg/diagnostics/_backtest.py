@@ -21,7 +21,7 @@ from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import as_count, host_array
 from .._components.reading import read_labelled_rows
 from .._inference.beliefs import Belief
-from .._inference.model import Model, for_table
+from .._inference.model import Model, with_columns_resolved
 from .._runtime.errors import AssumptionWarning, collecting
 from .._runtime.progress import stage
 from .._runtime.pytree import pytree
@@ -114,7 +114,7 @@ def backtest(
     """
     pickers = _pickers_by_name(criteria)
     y = aligned_by_index(y, "y", x)
-    model = for_table(model, x)  # A kernel may name its columns, which are looked up in x.
+    model = with_columns_resolved(model, x)  # A kernel may name its columns, which are looked up in x.
     fit_keywords = model.keywords if isinstance(model, functools.partial) else {}
     has_classes = _has_classes(y, pickers, fit_keywords)
     labels = _class_labels(y) if has_classes else host_array(y, "y")

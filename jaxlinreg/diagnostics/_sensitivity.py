@@ -12,7 +12,7 @@ import numpy as np
 from .._fit.calibration import NORMAL_95
 from .._inference.beliefs import Belief, SingleBelief, component_of, model_of
 from .._inference.classification import classify
-from .._inference.model import for_table
+from .._inference.model import with_columns_resolved
 from .._inference.prediction import predict, predict_mean
 from .._runtime.errors import ColumnWarning, collecting
 from .._runtime.pytree import summary_repr
@@ -37,7 +37,7 @@ def importance(belief: Belief, x: Table) -> np.ndarray:
         belief: a prior or posterior for one output.
         x: inputs that show how each column varies, (n, d).
     """
-    belief = for_table(belief, x)  # This looks up in x any columns that the kernel names.
+    belief = with_columns_resolved(belief, x)  # This looks up in x any columns that the kernel names.
     rows = sampled_rows(belief, x)
     return permutation_importance(belief, rows, [[column] for column in range(rows.shape[1])])
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._arrays.inputs import is_traced
 from .._inference.beliefs import Belief, Separate, SingleBelief, model_of, one_output, view_of
-from .._inference.model import Model, for_table
+from .._inference.model import Model, with_columns_resolved
 from .._runtime.display import DisplayColumn, DisplayTable
 from .._runtime.types import Table
 from ..basis import Basis
@@ -161,7 +161,7 @@ def _chosen_outputs(belief: Belief, output: int | str | None) -> dict[str, Singl
 def _examine(belief: SingleBelief, x: Table | None) -> _Examined:
     """Pair a belief with the rows of x, or else with its own, or else with none."""
     if x is not None:
-        belief = for_table(belief, x)  # This looks up in x any columns that the kernel names.
+        belief = with_columns_resolved(belief, x)  # This looks up in x any columns that the kernel names.
         return _Examined(belief, name_inputs(belief, sampled_rows(belief, x), x))
     rows = labelled_rows(belief)
     if rows is None:
@@ -179,7 +179,7 @@ def _with_own_names(belief: SingleBelief) -> SingleBelief:
     parts = jax.tree.leaves(belief, is_leaf=lambda node: isinstance(node, KernelOfFeatures | Basis))
     columns = (column for part in parts if isinstance(part, OnColumns) for column in part.columns)
     names = list(dict.fromkeys(column for column in columns if isinstance(column, str)))
-    return for_table(belief, Schema(names, levels=[None] * len(names)))
+    return with_columns_resolved(belief, Schema(names, levels=[None] * len(names)))
 
 
 def _joined(values: list[float]) -> float | np.ndarray:

@@ -22,7 +22,7 @@ from .._arrays.passes import prefetched
 from .._components.reading import read_labelled_rows
 from .._inference import conditioning
 from .._inference.beliefs import Belief, Separate, noise_variance_of, view_of
-from .._inference.model import for_table
+from .._inference.model import with_columns_resolved
 from .._inference.precision import in_belief_precision, refuse_erased_labels
 from .._inference.process.process import Process
 from .._inference.weights.distribution import with_alpha_per_feature
@@ -64,8 +64,8 @@ def condition(
         chunk_size: the number of rows read at a time.
         progress: True for a bar on a terminal, or a callable that receives a Progress.
     """
-    # `for_table` looks up in x any columns that a kernel names.
-    belief = belief if y is None else for_table(belief, cast(Table, x))
+    # `with_columns_resolved` looks up in x any columns that a kernel names.
+    belief = belief if y is None else with_columns_resolved(belief, cast(Table, x))
     view = view_of(belief)
     n_rows: int | None
     if y is not None:

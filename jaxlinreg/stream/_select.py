@@ -2,15 +2,15 @@
 
 These functions validate their arguments and gather them into a *job*, which `_selection` carries out as it does for a
 pool in memory. A *source* is an array, perhaps on disk, that is read by slices of rows. The pool has n rows of d
-inputs, and β is the model's noise precision (inverse variance). `for_table` looks up in the pool any columns that a
-kernel names, and `in_belief_precision` turns float64 on if the belief needs it.
+inputs, and β is the model's noise precision (inverse variance). `with_columns_resolved` looks up in the pool any
+columns that a kernel names, and `in_belief_precision` turns float64 on if the belief needs it.
 """
 
 import numpy as np
 
 from .._components.reading import read_source
 from .._inference.beliefs import Belief, component_of
-from .._inference.model import for_table
+from .._inference.model import with_columns_resolved
 from .._inference.precision import in_belief_precision
 from .._runtime.progress import StreamListener, stream_counter
 from .._runtime.types import ArrayLike, Table
@@ -45,7 +45,7 @@ def score(
         progress: True for a bar on a terminal, or a callable that receives a Progress.
         noise_scale: a factor on each row's noise variance, (n,). Row i's noise variance is noise_scale[i] / β.
     """
-    belief = for_table(belief, pool)
+    belief = with_columns_resolved(belief, pool)
     source = read_source(component_of(belief), pool, "pool")
     n = source.shape[0]
     job = as_job(belief, source, criterion, pending)
@@ -94,7 +94,7 @@ def select(
         groups: each row's group, (n,).
         per_group: the maximum number of picks from any one group.
     """
-    belief = for_table(belief, pool)
+    belief = with_columns_resolved(belief, pool)
     source = read_source(component_of(belief), pool, "pool")
     n = source.shape[0]
     per_row = PerRowArguments.of(pool, n, mask, cost, noise_scale, groups)

@@ -62,10 +62,11 @@ def _check_size(path: str, dataset: Any) -> None:
     files = [fragment.metadata for fragment in dataset.get_fragments()]
     groups = [file.row_group(number) for file in files for number in range(file.num_row_groups)]
     n_cells = sum(group.column(number).num_values for group in groups for number in range(group.num_columns))
-    if n_cells > MAX_CELLS or sum(group.total_byte_size for group in groups) > MAX_BYTES:
+    n_bytes = sum(group.total_byte_size for group in groups)
+    if n_cells > MAX_CELLS or n_bytes > MAX_BYTES:
         raise UserError(
-            f"{path} has {n_cells:,} values; the limits in memory are {MAX_CELLS:,} values and {MAX_BYTES:,} bytes. "
-            "Save just the numeric inputs as .npy, which is streamed."
+            f"{path} has {n_cells:,} values in {n_bytes:,} bytes; the limits in memory are {MAX_CELLS:,} values and "
+            f"{MAX_BYTES:,} bytes. Save just the numeric inputs as .npy, which is streamed."
         )
 
 
@@ -153,7 +154,7 @@ def _without_blank_rows(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]
     """Leave out the rows that are empty in every column but an unnamed index."""
     named = [cells for key, cells in columns.items() if not key.startswith("unnamed: ")]
     is_blank = np.all([cells == "" if cells.dtype == object else np.isnan(cells) for cells in named], axis=0)
-    if not is_blank.any():
+    if not named or not is_blank.any():
         return columns
     return {key: cells[~is_blank] for key, cells in columns.items()}
 

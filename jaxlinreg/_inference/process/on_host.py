@@ -6,7 +6,7 @@ been validated already.
 
 As in `posterior_kernel.py`, what is factored is I + W½KW½, where K is the kernel's matrix and W½ holds the rows'
 `sqrt_precision`. A *slot* is a place for one labelled row in a Process, which may be padding. α and β are the prior
-precision and the noise precision. There are n rows, d inputs and t outputs.
+precision and the noise precision, so the prior covariance is K/α. There are n rows, d inputs and t outputs.
 """
 
 import dataclasses
@@ -62,6 +62,7 @@ def _kernel_tiles(kernel: Kernel, a: np.ndarray, b: np.ndarray, n_slots: int) ->
     """
     smallest_padded_size = padded_size(1)
     size = n_slots if n_slots == smallest_padded_size else TILE
+    # `run_program` optimises by this estimate of the operations, and not at all for 0.
     work = MODERATE_WORK if size == TILE else 0
 
     def padded_pieces(x: np.ndarray) -> list[tuple[slice, Array]]:
@@ -137,7 +138,7 @@ class HostFactor:
 
         `n_covariance` limits the slots, so the covariance is conditioned on at most that many leading rows. The mean
         is still conditioned on all the rows. Where the limit applies, the mean is held apart from the slots, as the
-        process's *added mean*.
+        process's *added mean*, and the slots' own residuals and dual weights become zero.
         """
         n_padded = max(padded_size(len(self.dual)), room)
         n_slots = min(n_padded, n_covariance) if n_covariance else n_padded
@@ -238,7 +239,7 @@ def with_pending_rows(process: Process, x: np.ndarray) -> Process:
     """Condition the process on these rows with their predicted means as labels, which changes only its covariance."""
     model, x = process.model, x.astype(process._dual.dtype)
     held = [np.asarray(array)[: process._n_rows] for array in process._observed]
-    # A residual is measured from the prior's mean, which includes any added mean.
+    # A residual is the predicted mean less the prior's. Any added mean is in both, so it is left out of each.
     pending_residuals = (
         means_on_host(replace(process, _added_mean=None), x).T - prior_means_on_host(model, x)
     ).T.astype(x.dtype)
@@ -249,11 +250,11 @@ def with_pending_rows(process: Process, x: np.ndarray) -> Process:
     return replace(factored.process(room), _added_mean=process._added_mean)
 
 
-def _kernel_matrix(process: Process, x: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return kernel(x, centers), and the kernel's variances at x."""
-    x = x.astype(centers.dtype)
-    matrix, variances = np.empty((len(x), len(centers)), x.dtype), np.empty(len(x), x.dtype)
-    for tile in _kernel_tiles(process.model.kernel, x, centers, process._slots.count):
+def _kernel_matrix(process: Process, x: np.ndarray, labelled_x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return kernel(x, labelled_x), and the kernel's variances at x."""
+    x = x.astype(labelled_x.dtype)
+    matrix, variances = np.empty((len(x), len(labelled_x)), x.dtype), np.empty(len(x), x.dtype)
+    for tile in _kernel_tiles(process.model.kernel, x, labelled_x, process._slots.count):
         matrix[tile.rows, tile.columns] = tile.values
         variances[tile.rows] = tile.row_variances
     return matrix, variances
@@ -265,18 +266,21 @@ def means_on_host(process: Process, x: np.ndarray) -> np.ndarray:
     for expansion in (process._added_mean, Expansion(process._observed.x, process._dual)):
         if expansion is None:
             continue
-        centers, dual = map(np.asarray, expansion)
+        labelled_x, dual = map(np.asarray, expansion)
         is_used = dual.reshape(len(dual), -1).any(1)
-        products, _ = _kernel_matrix(process, x, centers[is_used])
-        means += np.einsum("rc,c...->r...", products, dual[is_used])
+        kernel_values, _ = _kernel_matrix(process, x, labelled_x[is_used])
+        means += np.einsum("rc,c...->r...", kernel_values, dual[is_used])
     return means
 
 
 def variances_on_host(process: Process, x: np.ndarray) -> np.ndarray:
     """Return the latent variances at a few rows, as `predict` does, but reusing the compiled `_evaluate_tile`."""
-    n = process._n_rows
-    centers, _, sqrt_precision = (np.asarray(array)[:n] for array in process._observed)
-    products, prior_variances = _kernel_matrix(process, x, centers)
+    # The prior variances come with the tiles, so there must be at least one slot. An unused one changes nothing.
+    n = max(process._n_rows, 1)
+    labelled_x, _, sqrt_precision = (np.asarray(array)[:n] for array in process._observed)
+    kernel_values, prior_variances = _kernel_matrix(process, x, labelled_x)
     factor = np.asarray(process._factor)[:n, :n]
-    whitened = scipy.linalg.solve_triangular(factor.T, (products * sqrt_precision).T, lower=True, check_finite=False)
+    whitened = scipy.linalg.solve_triangular(
+        factor.T, (kernel_values * sqrt_precision).T, lower=True, check_finite=False
+    )
     return np.maximum(prior_variances - np.square(whitened).sum(0), 0) / float(process.model.alpha)

@@ -29,7 +29,7 @@ from ..._runtime.usercode import as_traceable
 from ...basis._core import Basis
 from ...basis._function import BasisLike, as_basis
 from ..beliefs import labels_as_modelled, view_of
-from ..model import Model, computing_in_float64, for_table
+from ..model import Model, computing_in_float64, with_columns_resolved
 from ..precision import in_belief_precision
 from .basis_start import BasisStartFinder
 from .descent import TuningOutcome, descend_from_the_host, descend_in_a_program
@@ -143,7 +143,7 @@ def tune(
             end where the gradient's norm is at most √(2 · tolerance).
     """
     _check_types(model, optimizer, log_prior)
-    model = for_table(model, x)
+    model = with_columns_resolved(model, x)
     settings = _read_settings(max_steps, tolerance, width_spread, log_prior)
     warp = None if warp is None else as_basis(warp)
     trained = Tunable(model, warp).paths_to_train(trainable)

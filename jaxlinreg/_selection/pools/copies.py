@@ -30,6 +30,7 @@ def count_earlier_copies(pool: Pool, rows: RowAttributes, eligible: Array, value
     array with more axes, only each row's first entry is used. If a sample of the values has few ties, nothing is
     counted. The result is then None, or all zeros under tracing.
     """
+    # The pool's `call` runs a function on each device, `map` runs one on each chunk, and `branch` is an if or lax.cond.
     has_many_ties = pool.call(_has_many_ties, values)
     if not (is_traced(has_many_ties) or has_many_ties):
         return None

@@ -26,7 +26,7 @@ from ..._fit.arguments import read_rows
 from ..._fit.constants import FEWEST_TO_FIX, MOST_PENDING, PICKS_PER_SHORTLIST
 from ..._fit.labels import refuse_rows
 from ..._inference.beliefs import Belief
-from ..._inference.model import Model, for_table
+from ..._inference.model import Model, with_columns_resolved
 from ..._inference.process.on_host import prior_means_on_host
 from ..._preprocessing.duplicates import DuplicateGroups
 from ..._preprocessing.inputs import SAMPLE_ROWS, PoolSummary
@@ -158,7 +158,7 @@ class PoolDomain:
 
     def adapted_model(self, model: Model, schema: Schema) -> Model:
         """Look up the model's column names in the schema, and raise if it cannot take some free row."""
-        model = for_table(model, schema)
+        model = with_columns_resolved(model, schema)
         if model._mean_function is None and not has_known_values(model._component):
             return model
         # Screening would pass over a row with a wrong code or an undefined mean, and nobody would be told.

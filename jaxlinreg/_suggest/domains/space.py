@@ -30,14 +30,14 @@ from ..._fit.constants import (
     SPANNED_QUANTILES,
 )
 from ..._fit.fitted_output import FittedOutput
-from ..._inference.model import Model, for_table, with_float64_columns_noted, with_parts_wrapped
+from ..._inference.model import Model, with_columns_resolved, with_float64_columns_noted, with_parts_wrapped
 from ..._inference.precision import precision_for
 from ..._preprocessing.inputs import Extent, PoolSummary
 from ..._runtime.errors import ColumnWarning, collecting
 from ..._runtime.progress import stage, tick
 from ..._runtime.types import Table
 from ..._spaces.parameters import Levels
-from ..._spaces.shares import ABSENT, as_logs, as_shares, as_values, reading_runs, taking_logs
+from ..._spaces.shares import ABSENT, accepting_logs, as_logs, as_shares, as_values, reading_runs
 from ..._spaces.space import Space
 from ...tables import Schema
 from ..acquisition import Acquisition
@@ -122,11 +122,11 @@ class SpaceDomain:
     def adapted_model(self, model: Model, schema: Schema) -> Model:
         """Return the caller's model, changed to take encoded runs. The argument `schema` names their columns."""
         # The model is given encoded runs, and is wrapped later to read tables. So it needs only the columns' names.
-        model = for_table(model, Schema(schema.names, levels=[None] * len(schema.names)))
+        model = with_columns_resolved(model, Schema(schema.names, levels=[None] * len(schema.names)))
         if model._mean_function is None:
             return model
         # The kernel sees the logarithm of a log range, but a mean such as a physical law is written for the values.
-        return with_parts_wrapped(model, prior_mean=taking_logs(model._mean_function, self.rules))
+        return with_parts_wrapped(model, prior_mean=accepting_logs(model._mean_function, self.rules))
 
     def summary(self) -> PoolSummary:
         """Return a summary of random runs. Their seed is fixed, or the model could change and recompile by chance."""

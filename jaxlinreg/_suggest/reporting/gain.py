@@ -20,7 +20,7 @@ def normal_draws(mean: np.ndarray, covariance: np.ndarray, rng: np.random.Genera
 def share_of_discrete_inputs(sample: np.ndarray, categories: tuple[int, ...]) -> float:
     """Return the fraction of a sample's varying columns that are categorical or take few values, or 0 if none varies.
 
-    `categories` holds the positions of the categorical columns.
+    `sample` holds encoded candidates, (rows, d), and `categories` the positions of the categorical columns.
     """
     n_values = 1 + (np.diff(np.sort(sample, axis=0), axis=0) > 0).sum(0)
     is_discrete = (n_values <= FEW_VALUES) | np.isin(np.arange(len(n_values)), categories)
