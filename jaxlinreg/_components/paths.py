@@ -21,7 +21,8 @@ def path_text(keys: jax.tree_util.KeyPath) -> str:
 def parameter_paths(leaves: dict[str, Array]) -> list[str]:
     """Return the paths that can be trained: those of floating-point leaves, but not of `prior` or a constant mean.
 
-    A constant mean is the leaf "prior_mean" itself. The leaves under it belong to a mean function, and can be trained.
+    `prior` is a Model's given Gaussian over its weights. A constant mean is the leaf "prior_mean" itself. The leaves
+    under it belong to a mean function, and can be trained.
     """
     return [
         path

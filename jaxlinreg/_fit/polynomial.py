@@ -13,14 +13,14 @@ from ..tables import Schema
 from .constants import FAINT_SIGNAL, FEWEST_TO_TUNE, UNTUNED_SIGNAL_TO_NOISE
 
 
-def polynomial_terms(schema: Schema, rows: np.ndarray, model: str, additive: tuple[int, ...]) -> Terms:
+def polynomial_terms(schema: Schema, rows: np.ndarray, model_name: str, additive: tuple[int, ...]) -> Terms:
     """Return the named model's terms, for inputs like these rows. Columns with a fixed sum get a mixture's terms.
 
     `additive` holds the positions of the columns that interact with nothing.
     """
     numeric = [column for column, levels in enumerate(schema.levels) if levels is None]
     mixture = [numeric[part] for part in find_mixture(rows[:, numeric])] if numeric else []
-    return Terms(rows, model, mixture=mixture, additive=additive, standardise=True, schema=schema)
+    return Terms(rows, model_name, mixture=mixture, additive=additive, standardise=True, schema=schema)
 
 
 def tune_polynomial(
@@ -50,6 +50,7 @@ def tune_polynomial(
     with collecting(AssumptionWarning) as tuning_warnings:
         noise = known_noise[tuning_rows] if known_noise.any() else None
         tuned = tune(default, x[tuning_rows], y[tuning_rows], noise=noise).model
+    # `tune` warns if the noise has collapsed. With more distinct runs than terms, so small a noise is real.
     if tuning_warnings and len(np.unique(x, axis=0)) <= terms.size():
         return _fall_back_to(default, "The polynomial can pass through every run")
     # A model with no signal would pick one kind of run from the pool over and over.

@@ -1,4 +1,4 @@
-"""Prediction, which is what `predict` returns, and the forms in which compiled code predicts and draws functions.
+"""The result of `predict`, and the objects by which compiled code predicts and draws functions.
 
 The *latent* variance is that of the function f(x). A label's variance is that plus the noise variance.
 """
@@ -106,8 +106,8 @@ class Draws:
         features: a pytree that maps a chunk of n rows, and a set's number, to m features for each row, (n, m). An
             invalid row gets NaN.
         weights: each draw's coefficients, (sets × set_size, m). The last set may be filled up with spare draws.
-        constants: a constant for each draw, without the spare ones, (draws,). It is kept apart, since it could round
-            the differences between rows away.
+        constants: a constant for each draw, without the spare ones, (draws,). It is kept apart, since adding a
+            large constant would lose the small differences between rows.
         set_size: the number of draws in a set.
     """
 

@@ -4,8 +4,9 @@ The exchange algorithm replaces each run in turn by the candidate that gains mos
 many starts by iterated local search. A *sweep* is one pass over the runs, and a *kicked* run takes a random candidate,
 to leave a local optimum. A design is held as its runs' positions among the candidates. A *block* is a group of
 runs whose labels share an unknown shift. With blocks, the candidates are listed once for each block, and a run stays
-within its own block's copy. `rows` are the whitened features of that whole list. A design's *loss* is −log of its
-efficiency, up to a constant.
+within its own block's copy. `rows` are the features of that whole list, *whitened* so that runs spread evenly over the
+candidates would have the identity as their information matrix. A design's *loss* is −log of its efficiency, up to a
+constant.
 """
 
 import functools
@@ -85,7 +86,7 @@ def exact(
         criterion: `criteria.DOptimal()`, `AOptimal()` or `IOptimal()`.
         existing: inputs already run, (runs, d).
         replace: whether a candidate may be chosen more than once. A candidate in `existing` may be chosen either way.
-        key: a JAX random key, for the starts. The same key, or none, gives the same design.
+        key: a JAX random key, for the starts. The same arguments give the same design.
         blocks: a number of blocks of about equal size, or their sizes. Each block adds an unknown shift to its labels,
             and the existing runs are one more block. `efficiency_bound` then compares with unblocked designs.
 
@@ -128,6 +129,7 @@ def _find_exact_design(
     uniforms = hashed_uniforms(seed, stream=0, shape=(n_starts, len(rows)), dtype=problem.dtype)
     starts = varied_starts(uniforms, problem, rows, repeats)
     sweep = functools.partial(_sweep, problem, rows, sizes, repeats)
+    # A smaller gain than this could be rounding error, in the problem's dtype.
     rounding_gain = least_gain(like=problem.whitening)
     designs, losses = iterated_local_search(
         seed, starts, sweep, loss, n_sweeps=n_sweeps, tolerance=rounding_gain, uniforms_per_run=1
@@ -177,7 +179,8 @@ def _sweep(
     ) -> tuple[tuple[ExchangeState, Array], Array]:
         state, is_taken = carry
         old, old_row, is_run_kicked, random_position = run
-        # The *forms* are the products of rows through the design's covariance, from which every gain follows.
+        # For the design's covariance S, `forms` holds zᵀSz for each candidate z, and `cross` holds zᵀS·old_row. Each
+        # also holds the same product with the objective's sensitivity matrix. Every gain follows from these.
         cross = state.cross_forms(rows, objective, old_row)
         gains = objective.exchange(state.forms, state.forms.at(old), cross, state.covariance).gain()
         is_barred = is_taken
@@ -185,7 +188,8 @@ def _sweep(
             is_barred = jnp.tile(is_taken, n_blocks) | (positions // n_candidates != old // n_candidates)
         gains = jnp.where(is_barred, -jnp.inf, gains)
         new = jnp.where(is_run_kicked, random_position, gains.argmax().astype(jnp.int32))
-        # A kick may make the design worse, as long as its candidate is allowed and the design is not nearly singular.
+        # A kick may make the design worse, unless its gain is −∞: its candidate is barred, or the design would be
+        # nearly singular.
         is_accepted = gains[new] > jnp.where(is_run_kicked, -jnp.inf, least_gain(like=problem.whitening))
         new = jnp.where(is_accepted, new, old)
         n_moved = is_accepted.astype(problem.dtype)

@@ -100,7 +100,7 @@ def fingerprints(
     texts = _read_texts(smiles, "SMILES")
     n_bits = as_count(n_bits, "n_bits", minimum=8)
     if len(texts) * n_bits > MAX_ENTRIES:
-        raise ValueError(f"{len(texts):,} × {n_bits:,} bits is over the limit of {MAX_ENTRIES:,}. Write them in parts.")
+        raise ValueError(f"{len(texts):,} × {n_bits:,} bits is over the limit of {MAX_ENTRIES:,}. Do them in parts.")
     n_workers = max(min(joblib.effective_n_jobs(n_jobs), len(texts) // _LEAST_PER_WORKER), 1)
     batches = [slice(start, start + _BATCH_SIZE) for start in range(0, len(texts), _BATCH_SIZE)]
     bits = np.zeros((len(texts), n_bits), np.uint8)
@@ -146,6 +146,6 @@ def _warn_of_collisions(texts: list[str], bits: np.ndarray) -> None:
         first_text, later_text = collisions[0]
         warn(
             f"{len(collisions):,} molecules get the same bits as a different one, such as {later_text[:100]!r} and "
-            f"{first_text[:100]!r}, so a model cannot tell them apart. Leave distinct out, or pass more n_bits.",
+            f"{first_text[:100]!r}, so a model cannot tell them apart. Pass more n_bits, or leave out any distinct=.",
             AssumptionWarning,
         )

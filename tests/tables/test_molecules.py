@@ -45,7 +45,7 @@ def test_the_extra_bits_come_from_the_molecules_standard_name():
 
 @pytest.mark.parametrize("pair", TWINS)
 def test_molecules_that_differ_are_told_apart_or_warned_of(pair):
-    with pytest.warns(jlr.AssumptionWarning, match="same bits.*Leave distinct out"):
+    with pytest.warns(jlr.AssumptionWarning, match="same bits.*leave out any distinct"):
         fingerprints(pair, distinct=False)
     assert not np.array_equal(*fingerprints(pair))
 

@@ -48,7 +48,7 @@ def report_findings(
 
 
 def _describe_suspect_labels(runs: Runs, key: str, belief: "jlr.Posterior | jlr.Process") -> str:
-    """Say where the most doubtful labels are written, or return "" if they cannot be ranked."""
+    """Give the rows and files of the most doubtful labels, or return "" if they cannot be ranked."""
     try:
         order = jlr.diagnostics.suspect_labels(belief, *runs.with_block_as_input().labelled_data(key))
     except jlr.NumericalError:  # Some run is so unlike the others that its leave-one-out prediction fails.

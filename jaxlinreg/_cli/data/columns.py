@@ -12,7 +12,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from ..files.table import FACTORS_PATH, MANY_LEVELS, NOTES_KEY, Table, key_of
+from ..files.table import FACTORS_SOURCE_NAME, MANY_LEVELS, NOTES_KEY, Table, key_of
 from ..messages import UserError, one_value_each, quote_list, say
 from .column_types import check_guessed_levels, looks_numeric
 from .hints import check_text_column, is_named_like_a_result, reader_hint, refuse_row_numbers, warn_of_measured_inputs
@@ -118,7 +118,7 @@ def choose_inputs(tables: list[Table], responses: list[str], options: argparse.N
     left_out.update(noise_columns(options, responses).values())
 
     # If the candidates come from --factor, the factors are the only inputs, whatever they are called.
-    if factors := [key for table in tables if table.path == FACTORS_PATH for key in table.columns]:
+    if factors := [key for table in tables if table.path == FACTORS_SOURCE_NAME for key in table.columns]:
         _warn_of_columns_beside_factors(tables, {*factors, *left_out})
         listed = factors
     elif listed:

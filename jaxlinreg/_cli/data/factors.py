@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxlinreg as jlr
 
-from ..files.table import FACTORS_PATH, IDENTIFIER_START, NUMBER, Table, key_of, spell_level, tidy
+from ..files.table import FACTORS_SOURCE_NAME, IDENTIFIER_START, NUMBER, Table, key_of, spell_level, tidy
 from ..messages import UserError, quote_list
 from .columns import named_keys
 from .rules import read_forbid, read_mixture, read_nonzero
@@ -77,6 +77,7 @@ class Factors:
 
         The resolution is the rounding step, as a fraction of each range's span.
         """
+        # A rule may name any value of a range, and not only the ends that the outline lists.
         combinations = [
             read_forbid(rule, self.outline, any_value_keys=list(self.ranges)) for rule in self._options.forbid
         ]
@@ -113,7 +114,7 @@ class Factors:
         columns = {key: np.array([cell(key, run[key]) for run in runs], object) for key in self.names}
         categorical = frozenset(key for key, value in runs[0].items() if isinstance(value, str))
         logs = frozenset(key for key, values in self.ranges.items() if values.log)
-        return Table(FACTORS_PATH, self.names, columns, categorical=categorical, logs=logs)
+        return Table(FACTORS_SOURCE_NAME, self.names, columns, categorical=categorical, logs=logs)
 
     def settings_in(self, tables: Sequence[Table]) -> np.ndarray:
         """Return the factors' values in tables of past runs, as the Space reads them, (n, factors).
@@ -150,7 +151,7 @@ def _read_factor(specification: str, logs: list[str], categorical: list[str]) ->
 def _read_levels(specification: str, name: str, text: str, is_categorical: bool) -> _TypedLevels:
     """Parse a factor's levels as a line of CSV. If all are plain numbers they become floats, unless categorical."""
     levels = [tidy(level) for level in next(csv.reader([text], skipinitialspace=True), [""])]
-    is_broken_range = re.fullmatch(r"[-0-9.,]+:[-0-9.,:]+(log)?", text)
+    is_broken_range = re.fullmatch(r"[-+0-9., ]+([eE][-+]?[0-9]+)? ?:[-+0-9.,:eE ]+(log)?", text)
     if not (name and levels and all(levels)) or len(set(levels)) < len(levels) or is_broken_range:
         raise UserError(
             "Expected NAME=LOW:HIGH with LOW < HIGH, perhaps with :STEP or :log, NAME=A,B,C with different levels, or "
@@ -169,6 +170,7 @@ def _read_levels(specification: str, name: str, text: str, is_categorical: bool)
         re.fullmatch(NUMBER, level) and not re.match(IDENTIFIER_START, level.lstrip("+")) for level in levels
     )
     # `spell_level` spells text as a table's levels are spelt, such as "2" for "2.0" and "true" for "TRUE".
+    # Its `number` is the text to read as a number, which here needs no change of decimal mark.
     typed: _TypedLevels = {float(level) if are_numbers else spell_level(level, number=level): level for level in levels}
     if len(typed) < len(levels):
         raise UserError(f"--factor {name} spells one number in two ways. If they are names, put a letter before each.")

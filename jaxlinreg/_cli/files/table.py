@@ -15,7 +15,7 @@ import pandas as pd
 from ..messages import UserError, quote_list
 
 #: A table of candidates that is made from flags has this in place of a path.
-FACTORS_PATH = "--factor"
+FACTORS_SOURCE_NAME = "--factor"
 #: A block is a group of runs, such as a day's. This is the block of a row that does not name one.
 NO_BLOCK = "(none)"
 #: Guesses from the look of text, such as that it holds identifiers or molecules, need at least this many cells.

@@ -35,7 +35,10 @@ class HostControl:
     axes: Axes = ()
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Any) -> T:
-        """Run `fn` as a program that compiles fastest, or with moderate optimisation if an argument is large."""
+        """Run `fn` as a program that compiles fastest, or with moderate optimisation if an argument is large.
+
+        `options` are static keyword arguments of `fn`.
+        """
         is_small = max(map(np.size, jax.tree.leaves(arguments))) <= _SMALL_STEP_ENTRIES
         return run_program(fn, arguments, (), work=0 if is_small else MODERATE_WORK, **options)
 
@@ -98,14 +101,18 @@ class HostDrivenPool(HostControl):
     def map(
         self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, unchunked: bool = False
     ) -> T:
-        """Run the held rows' `map` as one program."""
+        """Run fn(shared, chunk, *per_row) on each chunk in one program, and join the results.
+
+        Each of `per_row` is sliced with the rows. `row_size` is how many numbers `fn` holds for a row, which sets the
+        chunks' length. With `unchunked`, `fn` gets all the rows at once.
+        """
         arguments = self.held, shared, per_row
         # A pass compiles quickly, so optimising it pays off sooner. `PASS_WEIGHT` scales its work up to say so.
         work = PASS_WEIGHT * self.work
         return run_program(map_over, arguments, (), work=work, fn=fn, row_size=row_size, unchunked=unchunked)
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
-        """Run the held rows' `sum` as one program."""
+        """Add up fn(shared, chunk, is_counted, *per_row) over the chunks, in one program."""
         return run_program(sum_over, (self.held, shared, per_row), (), work=PASS_WEIGHT * self.work, fn=fn)
 
     def take(self, positions: Array) -> HeldPool:
@@ -116,7 +123,10 @@ class HostDrivenPool(HostControl):
         return HeldPool(x, self.space, phi=phi)
 
     def with_residual_stds(self, residual_stds: Array) -> Self:
-        """Return the pool whose passes skip a Nyström basis's costly matrix product. See `UnmixedPool`."""
+        """Return the pool whose passes skip a Nyström basis's product with the inverse of its centres' factor.
+
+        `residual_stds` is each row's standard deviation that the centres leave unexplained, which needs that product.
+        """
         return dataclasses.replace(self, held=self.held.with_residual_stds(residual_stds))
 
     def shortlist_size(self, plan: BlockPlan) -> int:
@@ -124,7 +134,7 @@ class HostDrivenPool(HostControl):
         return self.held.shortlist_size(plan)
 
     def proposing_size(self, plan: BlockPlan) -> int:
-        """Return the plan's length for a shortlist whose picks a pass must then test."""
+        """Return the plan's length for a shortlist whose picks a pass then tests against the whole pool."""
         return self.held.proposing_size(plan)
 
 
