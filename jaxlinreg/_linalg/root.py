@@ -74,10 +74,11 @@ class RootUpdate:
         Returns:
             The new update, its new row of `downdates`, and the row's latent variance just before it was observed.
         """
+        # With T = I − downdatesᵀ multipliers, the current root is WT, and it whitens the row to zT.
         current = z - dot(dot(self.downdates, z), self.multipliers)
         variance = squared_norms(current)
         deviation = jnp.sqrt(variance + noise_variance)
-        # Potter's d belongs to the current root, so it is carried back to the root from before the block.
+        # Potter's d belongs to the current root, so it is carried back to the root from before the block, as Td.
         downdate = jnp.where(wanted, (current - dot(dot(self.multipliers, current), self.downdates)) / deviation, 0)
         multiplier = jnp.where(wanted, current / (deviation + jnp.sqrt(noise_variance)), 0)
         update = RootUpdate(write_rows(self.downdates, downdate, slot), write_rows(self.multipliers, multiplier, slot))
@@ -167,6 +168,7 @@ class DenseRoot:
         `first` is the root before any pick. `rows` holds the features of every pick since, each divided by its noise's
         standard deviation.
         """
+        # The QR of the rows stacked on the first factor R gives the factor of rowsᵀrows + RᵀR.
         return DenseRoot.of(qr_factor(rows, first.factor))
 
     def status(self, observed: Array) -> Status:
@@ -201,14 +203,15 @@ class LowRankRoot:
     def of(cls, precision: Array, rows: Array) -> "LowRankRoot":
         """Return the root of the covariance whose precision is diag(precision) + rowsᵀrows.
 
-        For the whitened rows Z and CᵀC = I + ZZᵀ, the whitened downdates are C⁻ᵀZ and the multipliers are (I + C)⁻ᵀZ.
-        That is Potter's update for all the rows at once.
+        For the whitened rows Z = rows / √precision and the upper-triangular C with CᵀC = I + ZZᵀ, the whitened
+        downdates are C⁻ᵀZ and the multipliers are (I + C)⁻ᵀZ. That is Potter's update for all the rows at once.
         """
         scale = lax.rsqrt(precision)
         if len(rows) == 0:
             return cls(scale, downdates=rows, multipliers=rows, rows=rows)
-        whitened_downdates, inverse_factor = whitened_downdates_and_inverse(rows * scale)
-        multipliers = whiten(inverse_factor + jnp.eye(len(rows), dtype=rows.dtype), whitened_downdates.T).T
+        whitened_downdates, c_inverse = whitened_downdates_and_inverse(rows * scale)
+        # (I + C)⁻ᵀZ = (C⁻¹ + I)⁻ᵀC⁻ᵀZ. The function whiten(U, A), unlike the method, is the triangular solve AU⁻¹.
+        multipliers = whiten(c_inverse + jnp.eye(len(rows), dtype=rows.dtype), whitened_downdates.T).T
         return cls(scale, whitened_downdates * scale, multipliers, rows)
 
     @property
@@ -263,8 +266,10 @@ class LowRankRoot:
         If a variance has fallen from the prior's by a factor f, its relative error is about √f times the machine
         epsilon. The factor is greatest at an observed row, where f ≈ 1 + prior variance / noise variance.
         """
-        ratio = jnp.maximum(*(squared_norms(rows * self.scale).max(initial=0) for rows in (self.rows, observed)))
-        return Status.clean(self.scale.dtype).with_condition(jnp.sqrt(1 + ratio))
+        signal_to_noise = jnp.maximum(
+            *(squared_norms(rows * self.scale).max(initial=0) for rows in (self.rows, observed))
+        )
+        return Status.clean(self.scale.dtype).with_condition(jnp.sqrt(1 + signal_to_noise))
 
 
 Root = DenseRoot | LowRankRoot
@@ -298,9 +303,11 @@ def factor_of_rows(precision: Array, rows: Array) -> Array:
     columns = jnp.arange(m + padding)
 
     def eliminate_block(remaining: Array, start: Array) -> tuple[Array, Array]:
+        """Return the r rows that remain, and the factor's rows from `start` on, with a positive diagonal."""
         diagonal_block = jnp.diag(lax.dynamic_slice_in_dim(diagonal, start, block_size))
         block = jnp.concatenate([lax.dynamic_slice_in_dim(remaining, start, block_size, axis=1), diagonal_block])
         q, triangle = jnp.linalg.qr(block, mode="complete")
+        # To the right of the block its diagonal rows are zero, so only Q's first r rows multiply anything.
         rotated = jnp.where(columns >= start + block_size, crossprod(q[:n_rows], remaining), 0)
         finished = lax.dynamic_update_slice_in_dim(rotated[:block_size], triangle[:block_size], start, axis=1)
         return rotated[block_size:], jnp.sign(jnp.diagonal(triangle)[:, None]) * finished
@@ -308,4 +315,5 @@ def factor_of_rows(precision: Array, rows: Array) -> Array:
     padded_rows = jnp.pad(lax.stop_gradient(rows), ((0, 0), (0, padding)))
     _, blocks = lax.scan(eliminate_block, padded_rows, columns[::block_size])
     factor = blocks.reshape(m + padding, -1)[:m, :m]
+    # The scan is not differentiated. This keeps the factor's value, and attaches its derivatives.
     return with_factor_derivatives(factor, rows, jnp.diag(jnp.sqrt(precision)))

@@ -2,14 +2,16 @@
 
 Its mean at x is the sum of four terms:
 
-    constant_mean + mean_function(x) + added_mean(x) + kernel(x, labelled rows) · dual.
+    constant_mean + mean_function(x) + added_mean(x) + k(x, labelled rows) · dual.
 
-The first two are the model's prior mean, which is either a constant or a function. The added mean is a kernel
-expansion, which a process has only if its mean uses more labels than its Cholesky factor holds. The last term is
-eq. 2.27 of Rasmussen and Williams (2006).
+The first two are the model's prior mean, which is either a constant or a function. The added mean is an *expansion*,
+k(x, centres) · weights, which a process has only if its mean uses more labels than its Cholesky factor holds. The last
+term is eq. 2.27 of Rasmussen and Williams (2006). The prior covariance is k / α, so with K = k(labelled, labelled),
+
+    dual = (K + α · diag(noise variances))⁻¹ (labels − prior mean).
 
 Rows are *embedded* (preprocessed one by one) before a kernel compares them, as `kernels._core` describes. A *slot* is a
-place for one labelled row, which may be padding.
+place for one labelled row, which may be padding. In shapes, t counts the outputs.
 """
 
 import math
@@ -45,7 +47,7 @@ _OPERATIONS_PER_ENTRY = 400
 
 
 def kernel_work(n_entries: float) -> float:
-    """Estimate the operations in evaluating this many entries of a kernel's matrix, for `run_program`.
+    """Estimate the operations in evaluating this many entries of a kernel's matrix, to set how hard to optimise.
 
     Under a caller's jit, vmap or grad the estimate is not used, and is infinite.
     """
@@ -79,14 +81,14 @@ def embed_expansion(kernel: PreparedKernel, expansion: Expansion) -> Expansion:
 def evaluate_expansion(kernel: PreparedKernel, rows: Embedded, expansion: Expansion) -> Array:
     """Return kernel(rows, centres) · dual for an embedded expansion, taking a chunk of its centres at a time."""
 
-    def add_chunk(total: Array, chunk: Expansion, fresh: Array | None, _: Array) -> Array:
+    def add_chunk(total: Array, chunk: Expansion, fresh: Array | None, _start: Array) -> Array:
         # `fresh` masks out any centres that an earlier chunk has already counted.
         products = kernel.between(rows, chunk.x)
         return total + dot(products if fresh is None else products * fresh, chunk.dual)
 
     n_rows = len(jax.tree.leaves(rows)[0])
     zeros = jnp.zeros((n_rows, *expansion.dual.shape[1:]), expansion.dual.dtype)
-    return fold_rows(add_chunk, zeros, expansion, max(n_rows, 1))
+    return fold_rows(add_chunk, zeros, expansion, row_size=max(n_rows, 1))
 
 
 @pytree
@@ -94,14 +96,14 @@ class KernelPredictor:
     """The `Predictor` of a Process, or of a Model that has a kernel.
 
     Attributes:
-        kernel: the covariance given the labelled rows.
+        kernel: the covariance given the labelled rows. Its `prior` is k, and its length is the number of slots.
         dual: the labelled rows' dual weights, (slots,) or (slots, t).
         constant_mean: the model's constant prior mean, or 0.
         mean_function: the model's prior mean if that is a function, as a basis of one feature, or None.
         added_mean: an embedded expansion that is added to the prior's mean, or None.
         noise: the noise variance, 1 / model.beta.
         status: any fault of the belief.
-        is_tiled: whether the added mean's centres are processed in blocks of `TILE`, and the unused blocks skipped.
+        is_tiled: whether the added mean's centres are taken in blocks, skipping the last blocks whose weights are 0.
     """
 
     kernel: PosteriorKernel
@@ -159,7 +161,8 @@ class KernelPredictor:
 
     def means_less_constant(self, x: Array, rows: Embedded) -> Array:
         """Return the means at the inputs x, less the constant mean. `rows` are those inputs, embedded."""
-        return self.plus_other_terms(x, rows, self.kernel.times(rows, self.dual))
+        labelled_term = self.kernel.times(rows, self.dual)  # This is k(rows, labelled) · dual.
+        return self.plus_other_terms(x, rows, labelled_term)
 
     def plus_other_terms(self, x: Array, rows: Embedded, means: Array) -> Array:
         """Add any mean function and any added mean to the labelled rows' term of the mean, (n,) or (n, t)."""
@@ -178,24 +181,26 @@ class KernelPredictor:
         return ((self.constant_mean + self.means_less_constant(x, rows)).T + nan_if_bad).T
 
     def moments(self, x: Array) -> tuple[Array, Array]:
-        """Return the means, and the latent variances, (n,), which are NaN at each invalid row."""
+        """Return the means and the latent variances, (n,). An invalid row is marked by NaN in its variance."""
         rows, nan_if_bad = self.embed(x)
-        means, variances = self.kernel.times_and_variances(rows, self.dual)
-        return self.constant_mean + self.plus_other_terms(x, rows, means), variances + nan_if_bad
+        labelled_term, variances = self.kernel.times_and_variances(rows, self.dual)
+        return self.constant_mean + self.plus_other_terms(x, rows, labelled_term), variances + nan_if_bad
 
     def prediction(self, mean: Array, variance: Array) -> Prediction:
+        """Return the Prediction for the means and the latent variances that `moments` gave."""
         return prediction_of(mean, variance, self.noise)
 
     def covariance(self, x: Array) -> tuple[Array, Array]:
-        """Return the latent covariance as a matrix, (n, n), and a vector to add to its diagonal, (n,)."""
+        """Return the latent covariance as a matrix, (n, n), and any nugget to add to its diagonal, (n,)."""
         return self.kernel.covariance(self.embed_sound_rows(x))
 
     def covariance_with(self, b: Array) -> Callable[[Array], Array]:
         """Return a function from a chunk of rows to their latent covariances with the rows b."""
         kernel = self.kernel
         columns = self.embed_sound_rows(b)
+        # The covariance is (k(a, b) − k(a, labelled) · dual) / α, with the dual weights of k(labelled, b) as labels.
         # Solving for b alone leaves one product for each row of a chunk, and no triangular solve.
-        at_labelled = kernel.prior_with_slots(columns).T
+        at_labelled = kernel.prior_with_slots(columns).T  # This is k(labelled, b).
         dual = kernel.dual_weights(at_labelled) if len(kernel) else at_labelled
 
         def with_chunk(a: Array) -> Array:

@@ -1,9 +1,13 @@
 """The search for tuning's starting point, for a model that has a basis. `starting.py` describes the interfaces.
 
 For each point of a grid of widths (length scales), one pass *compresses* the labelled rows. It replaces them by at most
-one row per feature, which pose the same least-squares problem. Their singular values then give the best prior precision
-α and noise precision β, whose ratio α/β is the *ridge*. Where only α and β are trained, and the rows' noise variances
-keep their proportions, the compressed rows also serve every step of the descent.
+one row per feature, which pose the same least-squares problem. In the fields of `Compressed`, for all coefficients w,
+
+    Σᵢ weightᵢ (yᵢ − φᵢ·w)² = ‖targets − rows @ w‖² + residual,
+
+where weightᵢ = sample weight / noise scale. The singular values of `rows` then give the best prior precision α and
+noise precision β, whose ratio α/β is the *ridge*. Where only α and β are trained, and the rows' noise variances keep
+their proportions, the compressed rows also serve every step of the descent that follows.
 """
 
 import dataclasses
@@ -86,8 +90,8 @@ def _log_evidence_from_compressed(
     beta = model.beta.astype(dtype)
     n_pure_noise = data.n_outputs * (compressed.count - n_compressed)
     value += (n_pure_noise * jnp.log(beta / (2 * jnp.pi)) - beta * compressed.residual.sum()) / 2
-    _, log_scales = count_observations(data, dtype, axes)
-    return value - data.n_outputs * log_scales / 2, status
+    _, log_noise_scales = count_observations(data, dtype, axes)  # This is Σ sample weight · log(noise scale).
+    return value - data.n_outputs * log_noise_scales / 2, status
 
 
 class _CompressionDetails(NamedTuple):
@@ -120,21 +124,26 @@ class BasisStartFinder:
 
     def _has_fixed_noise_proportions(self, data: LabelledRows) -> bool:
         """Say whether the proportions between the rows' noise variances are the same at every α and β."""
-        if data.noise is not None:
+        if data.noise is not None:  # A label's known noise variance is added to 1/β, and does not scale with it.
             return False
         # A sparse approximation of a kernel adds the variance that it leaves out to each row's noise.
         return not contains(self.model.basis, lambda part: getattr(part, "_leaves_variance_out", False))
 
     def search(self, data: LabelledRows, keeps_width_ratios: bool, axes: Axes) -> SearchedStart:
-        """Return the best point of the grid, judged on all the rows."""
+        """Return the best point of the grid, judged on all the rows.
+
+        With `keeps_width_ratios`, a vector of widths is only scaled as a whole. `axes` are the mesh axes that split the
+        rows among devices.
+        """
         view = WeightSpace.of(self.model)
         dtype = view.dtype(data.x, data.y)
         prior = view.weights(data.x, dtype)
         n_features = len(prior.mean)
-        count, log_scales = count_observations(data, dtype, axes)
+        count, log_noise_scales = count_observations(data, dtype, axes)
         is_compressed_once = self._has_fixed_noise_proportions(data) and set(self.trained) <= {"alpha", "beta"}
 
         def fit_precisions(model: Model) -> tuple[BestPrecisions, _CompressionDetails]:
+            # `compress` sets `count` to Σ weightᵢ, but the evidence's number of rows is the sum of the sample weights.
             compressed = replace(compress(featurizer(model.basis, dtype), data, n_features, dtype, axes), count=count)
             kept = compressed if is_compressed_once else None
             details = _CompressionDetails(_noise_floor(compressed), kept, compressed.status)
@@ -144,14 +153,14 @@ class BasisStartFinder:
         best = best_on_grid(self.model, grid, self.trained, fit_precisions)
         # The grid's first point is the model as it was given.
         details = jax.tree.map(lambda stacked: stacked[0], best.all_details)
-        # A flat prior is a fault only if α is to stay as it is.
+        # A flat prior, which `covariance_root` flags, is a fault only if α is to stay as it is.
         prior_status = prior.status
         if "alpha" not in self.trained:
             _, prior_status = prior.covariance_root()
         status = flag_unusable_labels(prior_status.then(details.status), data, axes)
         start = BasisStart(best.model, details.noise_floor, details.compressed, n_features)
         # The search's value has the penalty subtracted, and lacks the term for the rows' noise scales.
-        log_evidence = best.log_evidence - data.n_outputs * log_scales / 2 + start.penalty(best.model)
+        log_evidence = best.log_evidence - data.n_outputs * log_noise_scales / 2 + start.penalty(best.model)
         return SearchedStart(start, log_evidence, n_features, status)
 
 
@@ -162,6 +171,7 @@ def _noise_floor(compressed: Compressed) -> Array:
     n_rows, n_features = compressed.rows.shape
     determines_weights: Array | bool = False
     if n_rows == n_features:
+        # In triangular rows, a pivot is the length of the part of its column that the earlier columns do not span.
         pivots = jnp.diagonal(compressed.rows)
         determines_weights = (jnp.square(pivots) > 100 * eps * squared_norms(compressed.rows.T)).all()
     # Where the rows do not determine every weight, conditioning would fail at so large a β, so the floor is higher.
@@ -181,14 +191,15 @@ def _best_precisions(model: Model, x: Array, compressed: Compressed, trained: tu
         base_alpha = jnp.where((base_alpha > 0).all(), base_alpha / base_alpha.max(), 1)
     prior = WeightSpace.of(replace(model, alpha=base_alpha)).weights(x, dtype)
     prior_root, _ = prior.covariance_root()
+    # Whitening divides each column by √base_alpha. The spectrum's best α is then a multiple of `base_alpha`.
     rows = prior_root.whiten(compressed.rows)
     residuals = compressed.targets - dot(compressed.rows, prior.mean)[:, None]
-    singular_values, projected, _ = svd_with_targets(rows, residuals)
+    singular_values, along_singular_vectors, _ = svd_with_targets(rows, residuals)
     top = jnp.where(singular_values[0] > 0, singular_values[0], 1)
     label_spectrum = Spectrum(
         eigenvalues=jnp.square(singular_values / top),
         top_singular_value=top,
-        label_squares=squared_norms(projected),
+        label_squares=squared_norms(along_singular_vectors),
         other_squares=compressed.residual.sum() + _noise_floor(compressed),
         n_rows=compressed.count,
         n_outputs=compressed.targets.shape[1],
@@ -199,8 +210,8 @@ def _best_precisions(model: Model, x: Array, compressed: Compressed, trained: tu
 
 
 def _least_log_ridge(rows: Array, singular_values: Array, top: Array) -> Array:
-    """Return log(least ridge worth trying / greatest eigenvalue). `top` is the greatest singular value."""
-    # Below this a ridge is lost in the rounding of even the smallest column.
+    """Return log(least ridge worth trying / top²), where `top` is the greatest singular value of the whitened rows."""
+    # Below this a ridge is lost in the rounding of even the smallest column. Those under 10⁻⁶ · top do not count.
     column_norms = jnp.sqrt(squared_norms(rows.T)) / top
     least = 2 * jnp.log(1e3 * epsilon(rows) * jnp.where(column_norms > 1e-6, column_norms, 1).min())
     # Where the rows alone determine the weights, a much smaller ridge is still safe.
