@@ -53,9 +53,9 @@ class SelectionJob:
             engine then scales each row's score according to its probability of satisfying them.
         representation: whether the beliefs are held as Gaussians over a basis's weights, or as Gaussian processes.
         method: the greedy method for this criterion in that representation.
-        budget: the most to spend, or None.
+        budget: the most that the picks' costs may add up to, or None.
         per_group: the most picks from any one group, or None.
-        n_wanted: the number of picks, which is only a maximum if there is a budget. It is traced.
+        n_wanted: the number of picks, which is only a maximum if there is a budget. It is a tracer in a program.
         capacity: how many picks the buffers have room for. It is static, and may be rounded up from the number that is
             wanted, so that nearby numbers share a program.
         repeats: whether a row may be picked again.
@@ -85,7 +85,7 @@ class SelectionJob:
 
     @property
     def makes_picks(self) -> bool:
-        """Say whether the job makes picks. A job of `score` makes none, and nor does one with k = 0."""
+        """Say whether the job makes picks. A job of `score` makes none, and nor does one that asks for 0."""
         return self.capacity > 0
 
     def cast_inputs(self, x: Array, dtype: np.dtype) -> Array:
@@ -113,7 +113,8 @@ class PoolProblem:
         rows: the candidates' indices, costs, noise scales and groups. Their inputs are in `pool`.
         eligible: which rows the caller's mask allows, (n,). Padding is not eligible, and picks do not change this.
         status: any fault that was found before the method began.
-        n_real: the number of real rows, which come before the padding, or None if the pool is not padded.
+        n_real: the number of real rows, which come before the padding, or None if the pool is not padded. It is a
+            scalar array, so that it fixes no program's shape.
     """
 
     job: SelectionJob
@@ -130,10 +131,11 @@ class PoolProblem:
 
     def first_loop_state(self, method_state: MethodState, status: Status) -> LoopState[MethodState]:
         """Return the loop's state before the first pick. `status` has any fault that the method has found so far."""
-        picks, status, is_running = self.pool.call(
+        # `call` runs a function as a program, with no pass over the pool.
+        no_picks, status, can_pick = self.pool.call(
             before_first_round, self.job.limits, self.rows, self.eligible, self.status, status
         )
-        return LoopState(picks, self.eligible, method_state, status, is_running)
+        return LoopState(no_picks, self.eligible, method_state, status, can_pick)
 
 
 class Lookahead(Protocol):
@@ -148,7 +150,7 @@ class Lookahead(Protocol):
         """Return the score of every row of the pool, (n,), and the status with any bad row flagged."""
 
     def ranks(self, job: SelectionJob, chunk: Chunk) -> Array:
-        """Return the rows' ranks, (n,): their scores or an increasing function of them, which can be differentiated."""
+        """Return a differentiable rank for each row of the chunk: its score, or an increasing function of that."""
 
     def rank_all(self, job: SelectionJob, pool: HeldPool, is_open: Array, status: Status) -> tuple[Self, Array, Status]:
         """Rank every candidate for the next pick. `pool` holds them all, and `is_open` marks those that are allowed.
@@ -169,7 +171,7 @@ class Method(abc.ABC):
     and a `Separate` is a belief that has an independent model for each.
     """
 
-    #: Whether it has a `lookahead`. If not, `propose` picks among fixed points by `select`.
+    #: Whether it has a `lookahead`. If not, `propose` spreads points over its region, and picks by `select`.
     has_lookahead = True
     #: Why the method refuses costs and requirements, as the end of an error message, or "" if it accepts them.
     reason_to_refuse_costs = ""
@@ -194,7 +196,7 @@ class Method(abc.ABC):
         return lookahead.score_pool(problem, status)
 
     def needs_weights(self, criterion: Criterion, model: Model, n_rows: int) -> bool:
-        """Say whether a belief with a kernel must become one over weights, for this model and a pool of `n_rows`."""
+        """Say whether a basis must stand in for this model's kernel, for this criterion and a pool of `n_rows`."""
         return False
 
     def targets(self, criterion: Criterion) -> Array | None:
@@ -206,7 +208,7 @@ class Method(abc.ABC):
         return job
 
     def makes_few_picks(self, job: SelectionJob) -> bool:
-        """Say whether the job has so few picks that a small pool's dense covariance would not be formed."""
+        """Say whether the picks are few enough to be made from a small pool without forming its (n, n) covariance."""
         return False
 
 
@@ -219,7 +221,7 @@ class Representation(Protocol):
         """Return each output's Gaussian over weights (none for a kernel), the feature map for x, and any fault."""
 
     def work(self, job: SelectionJob, x: Array) -> float:
-        """Estimate the arithmetic in picking from the pool x. The estimate sets the compiler's optimisation level."""
+        """Estimate the number of operations in picking from the pool x, which sets how hard the compiler optimises."""
 
     def is_small(self, job: SelectionJob, x: Array) -> bool:
         """Say whether the pool x is small enough to pick from in one program, without drawing shortlists from it."""

@@ -2,9 +2,11 @@
 
 The weights' covariance S is held as a *root* W, with S = WWᵀ. A row with the features φ is *whitened* to z = Wᵀφ, and
 its latent variance is then ‖z‖². A pending row (one whose label has not come yet) or a pick is observed with its
-predicted label, so it changes the root and leaves the mean alone. β is the noise precision. The *unmixed* features of a
-`Factored` basis skip its constant matrix, which is then *folded* (multiplied) into the mean and the root instead. See
-`UnmixedPool` in `pools/pool.py`. `absorb_whitening` does the folding.
+predicted label, so it changes the root and leaves the mean alone. β is the noise precision.
+
+A `Factored` basis has the features φ = Mᵀψ, for a constant triangular matrix M and cheaper *unmixed* features ψ. To use
+ψ in place of φ, M is *folded* into the mean and the root, which become M · mean and MW. `absorb_whitening(basis, A)`
+returns MA.
 """
 
 from typing import ClassVar, Self, cast
@@ -52,13 +54,14 @@ def observe_pending(weights: WeightsGivenLabels, pending: Pending | None) -> Wei
         root, status = distribution.covariance_root()
         return WeightsGivenPending(distribution.mean, root, 1 / distribution.beta, status)
 
-    def scaled_features(rows: Pending, is_unseen: Array | None = None) -> Array:
-        # The last chunk may overlap the one before it. `is_unseen` then marks the rows not yet added.
-        is_used = rows.is_real if is_unseen is None else rows.is_real & is_unseen
+    def scaled_features(rows: Pending, fresh: Array | None = None) -> Array:
+        """Return √β · φ for each row, or zeros for padding and for a row that an earlier chunk has added."""
+        is_used = rows.is_real if fresh is None else rows.is_real & fresh
         return jnp.where(is_used[:, None], space.features(rows.x) * jnp.sqrt(distribution.beta), 0)
 
-    def add_to_factor(factor: Array, rows: Pending, is_unseen: Array | None, _: Array) -> Array:
-        return differentiable_qr_factor(scaled_features(rows, is_unseen), factor)
+    def add_to_factor(factor: Array, rows: Pending, fresh: Array | None, _start: Array) -> Array:
+        """Return the upper-triangular factor of the precision factorᵀfactor + β Σ φφᵀ, summed over a chunk."""
+        return differentiable_qr_factor(scaled_features(rows, fresh), factor)
 
     squared_lengths = map_rows(lambda rows: squared_norms(scaled_features(rows)), pending, row_size=space.m)
     status = distribution.status.flag_row(first_flagged(~jnp.isfinite(squared_lengths)), Fault.INPUT_ROW)
@@ -81,12 +84,12 @@ class ConstantFeatures:
     """The features that seem to be the same in every row, such as an intercept.
 
     Rows' means are compared without these features' contribution, since a large offset would round the differences
-    away. A wrong guess does no harm, because (φ − values) · mean + constant_mean is the row's mean whatever the values
-    are.
+    away. A wrong guess does no harm, because (φ − values) · w + constant_mean is the row's mean whatever the values
+    are. Here w is the weights' mean.
 
     Attributes:
         values: each constant feature's value, with zero for those that vary, (m,).
-        constant_mean: their contribution to every row's mean, values · mean.
+        constant_mean: their contribution to every row's mean, values · w.
     """
 
     values: Array
@@ -95,6 +98,7 @@ class ConstantFeatures:
 
 def starting_weights(problem: PoolProblem) -> WeightsGivenPending:
     """Return the first output's weights, given the pending rows."""
+    # `call` runs a function as a program, with no pass over the pool.
     return problem.pool.call(observe_pending, problem.weight_beliefs[0], problem.job.pending)
 
 
@@ -130,8 +134,8 @@ def observe_one_row(root: Root, z: Array, noise: Array, n_earlier: Array) -> tup
 def folded_root(basis: Factored | None, root: Root) -> Root:
     """Return a dense root for the basis's unmixed features. The root must be dense and triangular.
 
-    The basis's matrix is triangular too, and so is the result. With no basis, the features are the ordinary ones, and
-    the root is returned as it is.
+    The result MW is triangular too. A basis of None means that the features are the ordinary ones, and the root is
+    returned as it is.
     """
     if basis is None:
         return root

@@ -34,6 +34,8 @@ _FEW_ROWS = 128
 class DiskPool(HostControl):
     """A pool that stays where it is stored. Selection holds only a shortlist, and a few numbers for each row.
 
+    `HostControl` supplies the operations that read no rows: calls of programs, loops and branches.
+
     Attributes:
         source: the rows.
         space: what turns them into features.
@@ -59,7 +61,7 @@ class DiskPool(HostControl):
     ) -> Iterator[tuple[slice, T]]:
         """Compile `program` and run it on each chunk. Yield the chunk's slice of the pool, and the result in NumPy.
 
-        Each chunk gets `shared` whole, and its own rows of the arrays in `per_row`.
+        The call is program(chunk as a `HeldPool`, shared, the chunk's rows of the arrays in `per_row`, **options).
         """
         per_row_on_host = jax.tree.map(np.asarray, (self.residual_stds, per_row))
 
@@ -72,6 +74,7 @@ class DiskPool(HostControl):
         self.counter.start_pass()
         parts = (slice(start, start + self.chunk_size) for start in range(0, len(self), self.chunk_size))
         chunks = ((part, load_rows(self.source, part.start, part.stop)) for part in parts)
+        # The next chunk is read and launched before each result is waited for, so reading overlaps computing.
         for (part, inputs), result in prefetched(chunks, launch):
             yield part, jax.tree.map(np.asarray, result)
             self.counter.update(rows=part.start + len(inputs))
@@ -79,18 +82,22 @@ class DiskPool(HostControl):
     def map(
         self, fn: Callable[..., T], shared: object, *per_row: object, row_size: int = 0, unchunked: bool = False
     ) -> T:
-        """Read every chunk, and join the results of `fn` on the host before moving them to the device."""
+        """Apply fn(shared, chunk, *per_row) to every chunk, join the results on the host, and move them to the device.
+
+        A chunk that has been read is split again unless `unchunked`, by `row_size`: how many numbers `fn` holds for
+        each row, or 0 for the number of features.
+        """
         buffers: Any = None
         results = self._results_by_chunk(map_over, shared, per_row, fn=fn, row_size=row_size, unchunked=unchunked)
         for part, result in results:
-            if part.start == 0:
+            if part.start == 0:  # JAX on a CPU can use an aligned buffer without a copy.
                 buffers = jax.tree.map(lambda leaf: aligned_zeros((len(self), *leaf.shape[1:]), leaf.dtype), result)
             for buffer, leaf in zip(jax.tree.leaves(buffers), jax.tree.leaves(result), strict=True):
                 buffer[part] = leaf
         return jax.device_put(buffers)
 
     def sum(self, fn: Callable[..., T], shared: object, *per_row: object) -> T:
-        """Read every chunk, and add up the results of `fn` on the host, in float64."""
+        """Add up fn(shared, chunk, mask of the rows to count, *per_row) over every chunk, on the host in float64."""
         sums: Any = None
         for _, terms in self._results_by_chunk(sum_over, shared, per_row, fn=fn):
             terms_in_float64 = jax.tree.map(np.float64, terms)
@@ -102,7 +109,8 @@ class DiskPool(HostControl):
         wanted = np.asarray(positions)
         # A source that supports only slices reads the wanted rows in each window of `stride` rows by one slice.
         stride = self.chunk_size if len(wanted) > _FEW_ROWS else 1
-        if stride > 1 and not self.source.is_indexable:
+        is_scan = stride > 1 and not self.source.is_indexable
+        if is_scan:
             self.counter.start_pass()
         first_row = self.source.read(0, 1)  # It gives the shape and the type.
         rows = aligned_zeros((len(wanted), *first_row.shape[1:]), first_row.dtype)
@@ -121,7 +129,10 @@ class DiskPool(HostControl):
         return min(SHORTLIST_CHUNKS * self.chunk_size, len(self))
 
     def proposing_size(self, plan: BlockPlan) -> int:
-        """Return a generous size for a shortlist that proposes picks, since each wrong proposal costs a pass."""
+        """Return the number of rows in a shortlist whose picks are only proposals, which a pass must then confirm.
+
+        It is generous, since each wrong proposal costs a pass. `PROPOSING_ENTRIES` counts rows × features.
+        """
         return min(self.shortlist_size(plan), max(PROPOSING_ENTRIES // self.space.m, 1024))
 
     def report_progress(self, n_picks: Array) -> None:

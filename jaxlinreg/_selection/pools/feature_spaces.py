@@ -19,9 +19,9 @@ from ...basis._core import Basis, features_flagging_bad_rows
 from ...basis._factored import Factored
 from ...kernels._core import PreparedKernel
 
-# With up to this many features, distances come from differences on every processor.
+# With up to this many features, distances come from differences on every processor. The number is empirical.
 _FEW_FEATURES = 8
-# Distances that a product left inexact are computed again for this many rows at a time. Both numbers are empirical.
+# Distances that a product left inexact are computed again for this many rows at a time. It is empirical too.
 _REPAIRED_AT_ONCE = 32
 
 
@@ -48,14 +48,14 @@ class FeatureSpace:
     dtype: np.dtype = static()
 
     def features(self, x: Array) -> Array:
-        """Return the features of these inputs, (n, m)."""
+        """Return the features of these inputs, (n, m). A row that is not a valid input has one that is not finite."""
         return features_flagging_bad_rows(self.basis, x, self.dtype)
 
     @property
     def factored(self) -> Factored | None:
         """Return the basis if it is a `Factored`, and otherwise None.
 
-        Such a basis has Nyström features: kernel values times a constant matrix, which `UnmixedPool` can skip.
+        Such a basis has Nyström features: kernel values times a constant matrix. A pass can skip that product.
         """
         return self.basis if isinstance(self.basis, Factored) else None
 
@@ -96,11 +96,13 @@ def _distances_by_differences(phi: Array, centres: Array) -> Array:
 def _distances_by_product(phi: Array, centres: Array, origin: Array, from_origin: Array) -> Array:
     """Return squared distances, (c, n), by expanding ‖(φ − origin) − (centre − origin)‖² into a matrix product.
 
-    That is far quicker on a CPU, but its terms cancel. Rows that lose too many digits are recomputed from differences.
+    With δ = centre − origin, that is ‖φ − origin‖² − 2φ·δ + ‖δ‖² + 2δ·origin. It is far quicker on a CPU, but its terms
+    cancel. Rows that lose too many digits are recomputed from differences.
     """
     offsets = centres - origin
     squared_offsets = squared_norms(offsets)
     distances = (dot(phi, -2 * offsets.T) + from_origin[:, None] + (squared_offsets + 2 * dot(offsets, origin))).T
+    # The terms that cancel are about as large as ‖φ − origin‖² + ‖δ‖² + 2‖δ‖‖origin‖.
     term_sizes = from_origin + squared_offsets[:, None] + 2 * jnp.sqrt(squared_norms(origin) * squared_offsets)[:, None]
     is_inexact = (distances * allowed_fall(phi.dtype) < term_sizes).any(0)
     # The queue is padded with position 0, so that the last batch is full. Repairing that row again does no harm.
@@ -121,8 +123,8 @@ class KernelSpace(FeatureSpace):
     Here `m` is not the length of φ. It is how many numbers the work on one row holds, which sets the size of a chunk.
 
     Attributes:
-        kernel: the prior's kernel, prepared. It `embed`s inputs before it compares them, and its own `kernel` is the
-            original.
+        kernel: the prior's kernel k, prepared. It `embed`s inputs before it compares them. Its own `kernel` is the
+            `Kernel` that it wraps.
         row_shape: the shape of one row's inputs, before they are flattened.
     """
 
