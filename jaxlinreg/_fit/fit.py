@@ -1,5 +1,6 @@
 """`fit` goes from raw tables to a calibrated belief in five steps: validate, preprocess, tune, condition and calibrate.
 
+To *calibrate* is to scale the variances, or the classes' probabilities, to match the errors at rows that are left out.
 "The model of fit and suggest" in docs/methods.md gives the equations.
 """
 
@@ -54,7 +55,7 @@ def fit(
             columns' scales, and the levels of categorical columns.
         categorical: positions or names of the columns whose numbers are codes for levels.
         key: a JAX random key, for the rows that are sampled. The same arguments give the same result.
-        n_centers: how many labelled rows the variances rest on, up to 6,144. The mean uses every labelled row.
+        n_centers: the most labelled rows that the variances are conditioned on, up to 6,144. The mean uses every label.
         model: "smooth", or a polynomial with the terms of `design.Terms`: "linear", "interactions" or "quadratic".
             Or a Model of your own, which is tuned from that start on the inputs as they are.
         additive: positions or names of columns, such as an experimental block's, that add to the label and interact
@@ -62,7 +63,7 @@ def fit(
         classes: whether the labels are classes, for `classify`. By default text and a pandas Categorical are.
             With True, a table of true and false gives each row any number of classes.
         noise: each label's known standard deviation, in y's shape and units. The model may add more of its own.
-            Such a label is never left out, and with 0 for every label they are exact.
+            Such a label is never dropped as a typo or a missing code. With 0 for every label, they are exact.
         missing: "refuse", or "fill" to accept NaN in the inputs. The belief then accepts NaN too.
         label_range: (low, high) for the labels that are possible, with None for an open side, or a dict of those by
             output. A label outside it is an error. `predict`, `predict_mean` and `leave_one_out` clip their means to
@@ -90,12 +91,12 @@ def _preprocess(
 ) -> ModelSettings:
     """Find how to fill and standardise the inputs, and return that with the model's other settings."""
     preprocessing = fit_preprocessing(
-        data.x[data.is_usable],
+        data.x[data.is_usable],  # A row with a missing code among its inputs is unusable, unless gaps are filled.
         data.pool_summary,
         data.schema,
         data.takes_missing,
         data.seed,
-        is_quiet=isinstance(model, Model),  # The caller's model takes the inputs as they are.
+        is_quiet=isinstance(model, Model),  # Do not warn of constant columns, as the caller's model takes them all.
     )
     return ModelSettings(
         preprocessing=preprocessing,
@@ -111,10 +112,13 @@ def _preprocess(
 
 def _tune_each_output(data: FitData, settings: ModelSettings) -> list[TunedModel]:
     """Tune a model for each output. Leave out missing labels, and with a warning, missing codes and typos."""
-    labels = data.labels.replaced(mark_missing_codes(data.labels), np.nan)
+    is_missing_code = mark_missing_codes(data.labels)
+    labels = data.labels.replaced(is_missing_code, np.nan)
     tuned_models = []
     for output_labels in labels.by_output():
+        # A quantity has one column. Classes have an indicator column each, and the first serves for all.
         rows = np.flatnonzero(data.is_usable & ~np.isnan(output_labels.columns[:, 0]))
+        # A slip is a likely typo: a label far outside the rest, which the inputs do not explain.
         rows = without_slips(data.x, output_labels, rows, data.schema.categories)
         tuned_models.append(tune_output(settings, data.x, output_labels, rows))
     return tuned_models
@@ -129,7 +133,7 @@ def _belief_for_the_caller(
         fitted.taking_tables(data.schema, is_callers_model).with_label_range(data.ranges.get(output))
         for output, fitted in enumerate(fitted_outputs)
     ]
-    has_output_axis = data.labels.shape != ()
+    has_output_axis = data.labels.shape != ()  # That is the shape of one row of y, and () for classes.
     if has_output_axis:
         return join_outputs(fitted_outputs, data.labels.names, settings.preprocessing.pool_sample)
     return cast(Process | Posterior, fitted_outputs[0].belief)

@@ -3,7 +3,7 @@
 A part that declares the widths w measures distance as ‖Δz / w‖, where z(x) is what the transforms above it make of the
 caller's row x. So along input j it has the width 1 / ‖(∂z/∂xⱼ) / w‖. That depends on x unless z is linear, so the
 median over some rows is taken. A component is a kernel or a basis, and its *parts* are the components inside it. An
-*input* is one of the d columns, or all the columns of an embedding.
+*input* is one of the d columns, or all the columns of one vector-valued input, such as a text's embedding.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ from ._inputs import NamedInputs, middle_row
 _MOST_ROWS = 256
 _FEW_ROWS = 8
 _JACOBIAN_ENTRIES = 2**22
+# To bound the memory, this many columns are differentiated or moved at a time.
 _COLUMNS_AT_ONCE = 256
 # `least_column_count` gives up beyond this.
 _MOST_COLUMNS_TRIED = 64
@@ -39,11 +40,15 @@ _MOVE = (5**0.5 - 1) / 2
 
 
 def widths_of_inputs(model: Model, inputs: NamedInputs) -> np.ndarray:
-    """Return each input's shortest width. It is infinite if the model ignores it, and otherwise NaN if it has none."""
+    """Return each input's shortest width over the model's parts: ∞ if the input is ignored, or else NaN if it has none.
+
+    `inputs` has some encoded rows in `x`, the positions of each input's columns in `columns`, and those of the
+    categorical columns as the keys of `categories`. The model's `_component` is its kernel or its basis.
+    """
     component, n_columns = model._component, inputs.x.shape[1]
     widths = np.full(n_columns, np.nan)
     is_numeric = ~np.isin(np.arange(n_columns), list(inputs.categories))
-    with precision_for(model):
+    with precision_for(model):  # This turns float64 on if the model needs it.
         dtype = default_float()
         if n_columns and not _takes_tokens(component, inputs.x, dtype):
             rows = _typical_rows(component, inputs.x).astype(dtype)
@@ -53,8 +58,8 @@ def widths_of_inputs(model: Model, inputs: NamedInputs) -> np.ndarray:
                 medians = np.ma.median(np.ma.masked_invalid(by_row), axis=-1).filled(np.nan).astype(dtype)
                 # By way of text, the float32 that is nearest to 0.3 becomes 0.3, and not 0.30000001.
                 widths = np.fmin.reduce(medians, axis=1, initial=np.nan).astype(str).astype(float)
-            lacking = np.flatnonzero(np.isnan(widths) & is_numeric)
-            widths[lacking[_mark_ignored(model, rows[:_FEW_ROWS], lacking)]] = np.inf
+            without_width = np.flatnonzero(np.isnan(widths) & is_numeric)
+            widths[without_width[_mark_ignored(model, rows[:_FEW_ROWS], without_width)]] = np.inf
     widths[~is_numeric] = np.nan
     return np.array([_shortest(widths[columns]) for columns in inputs.columns])
 
@@ -114,10 +119,11 @@ def _widths_at_rows(component: Component, x: Array) -> Array:
         pairs, tangents = jax.jvp(lambda x: _declared_widths(component, x), (x,), (direction,))
         widths = []
         for (_, width), (slopes, _) in zip(pairs, tangents, strict=True):
-            # Dividing by the least keeps the squares in range, and leaves a lone width exact.
-            each = width / jnp.abs(slopes)
-            least = each.min(1)
-            widths.append(least / jnp.linalg.norm(least[:, None] / each, axis=1))
+            # Each column of z alone would give the width v = w / |∂z/∂xⱼ|, and 1 / ‖1 / v‖ = min v / ‖min v / v‖. The
+            # second form keeps the squares in range, and is exact if only one v is finite.
+            by_z_column = width / jnp.abs(slopes)
+            least = by_z_column.min(1)
+            widths.append(least / jnp.linalg.norm(least[:, None] / by_z_column, axis=1))
         return jnp.stack(widths) if widths else jnp.zeros((0, n), x.dtype)
 
     return lax.map(along, jnp.arange(d), batch_size=min(d, _COLUMNS_AT_ONCE))
@@ -128,11 +134,11 @@ def _mark_ignored(model: Model, rows: np.ndarray, columns: np.ndarray) -> np.nda
     components = tuple(part for part in (model._component, model._mean_function) if part is not None)
     is_ignored = np.zeros(len(columns), bool)
     moved = np.where(np.isin(np.arange(rows.shape[1]), columns), rows + _MOVE * (1 + np.abs(rows)), rows)
-    # A linear kernel is zero wherever one of its rows is, so the moved rows are anchors too.
+    # A kernel is judged by k(row, anchor). A linear one is 0 at an anchor of zeros, so the moved rows are anchors too.
     anchors = np.concatenate([rows, moved])
     for start in range(0, len(columns), _COLUMNS_AT_ONCE):
         batch = slice(start, start + _COLUMNS_AT_ONCE)
-        # The first copy of the rows is not moved, since no column has the position −1.
+        # Each copy of the rows has one column moved. The first has none, since no column has the position −1.
         is_moved = np.append(-1, columns[batch])[:, None, None] == np.arange(rows.shape[1])
         copies = np.where(is_moved, moved, rows)
         is_ignored[batch] = run_program(_match_first_copy, (components, *jax.device_put((copies, anchors))), ())

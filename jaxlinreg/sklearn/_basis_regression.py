@@ -66,6 +66,7 @@ class BasisRegression:
         # While the widths are tuned, an ordinary constant feature stands in for the intercept.
         bases = [model.basis, Constant()] if self.fit_intercept else [model.basis]
         start = jlr.Model(Concat(*bases), **self.given)
+        # A basis declares as "tuned" the dotted names of the parameters that `tune` trains by default.
         widths = [f"basis.{path}" for path in start.basis.declared_paths("tuned")] if self.tune_widths else []
         if widths:
             tuned = jlr.tune(start, x, y, sample_weight=weight, trainable=to_tune + widths).model
@@ -88,7 +89,8 @@ class BasisRegression:
             feature_means = sum(weight[rows] @ np.asarray(basis(x[rows])) for rows in slices) / weight.sum()
             basis = _Centred(basis, feature_means)
             row_factor = max(1 - 1 / float(weight.sum()), 0.5)
-        # Multiplying the sample weights by `row_factor`, and dividing β by it, changes only the evidence's n.
+        # The evidence is ½ n log β plus terms in β · weight, up to a constant. So multiplying the sample weights by
+        # `row_factor`, and dividing β by it, changes only n.
         start = jlr.Model(basis, alpha=model.alpha, beta=model.beta / row_factor)
         tuned = jlr.tune(start, x, y, sample_weight=weight * row_factor, trainable=to_tune).model
         return jlr.Model(model.basis, alpha=tuned.alpha, beta=tuned.beta * row_factor)
@@ -99,7 +101,8 @@ def default_basis(schema: Schema | None) -> Basis:
     if schema is None or not schema.categories:
         return Identity()
     codes = {column: np.array(schema.codes[column]) for column in schema.categories}
-    # `Linear` subtracts a level's share from its indicator. With zeros, the levels can stand in for an intercept.
+    # `Linear` gives each level the feature indicator − share. With shares of zero, a column's features add up to 1, so
+    # they can stand in for an intercept.
     return Linear(levels=codes, shares={column: np.zeros(len(codes[column])) for column in codes})
 
 

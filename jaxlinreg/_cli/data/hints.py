@@ -1,7 +1,8 @@
 """Notice columns that look like something other than what they are read as, and warn of them or refuse them.
 
-Columns are known by their keys (tidied, case-folded names). None of these checks changes how a column is read.
-Their thresholds are empirical. `MANY_LEVELS` is the fewest distinct cells from which the look of text is judged.
+Columns are known by their keys (tidied, case-folded names). A `Table` holds one file's cells in `columns`, and the
+names as they were typed in `names`, both by key. None of these checks changes how a column is read. Their thresholds
+are empirical. `MANY_LEVELS` is the fewest distinct cells from which the look of text is judged.
 """
 
 import itertools
@@ -24,13 +25,17 @@ _SMILES = r"(Cl|Br|[BCNOPSFIbcnops]|\[[^\]]+\]|[-=#$:/\\().%0-9*])+"
 # This matches text such as "5 mg", "5mg dry" or "2h 30min".
 _NUMBER_WITH_UNIT = rf"{NUMBER}(\w{{1,3}})? \D.*|{NUMBER}\w{{1,3}} [0-9].*"
 _ADVICE_ON_UNITS = "If those are quantities, write them as plain numbers in one unit, and move the unit to the header."
-# Text such as "pH 7.5" or a date may stand for a quantity, or may be a name.
+# The first pattern matches text such as "pH 7.5", and the second a date. Either may be a quantity, or a name.
 _ADVICE_BY_PATTERN = {
     rf"[^\W\d]{{1,12}} ?=? {NUMBER}.{{0,6}}": _ADVICE_ON_UNITS,
     r"([0-9]{4}-[0-9]{2}-[0-9]{2}|[0-9]{1,2}[./-][0-9]{1,2}[./-][0-9]{2,4})([ T].*)?": (
         "If the date matters, write it as a number of days, or name it with --block."
     ),
 }
+
+
+def _is_npy_file(table: Table) -> bool:
+    return table.array is not None
 
 
 def _sample_cells(key: str, tables: list[Table]) -> list[str]:
@@ -67,7 +72,7 @@ def _mostly_match(pattern: str, cells: list[str]) -> bool:
 def check_text_column(key: str, tables: list[Table]) -> None:
     """Raise if a text column mostly holds numbers with units. Warn of molecules, sequences, dates or text like pH 7."""
     cells = _sample_cells(key, tables)
-    if not cells or re.fullmatch(NOTES_KEY, key):
+    if not cells or re.fullmatch(NOTES_KEY, key):  # A column named like "notes" or "comments" is free text.
         return
     name = tables[0].names[key]
     finding = f"Column {name!r} is text, such as {cells[0]!r}."
@@ -90,11 +95,11 @@ def refuse_row_numbers(key: str, tables: list[Table]) -> None:
 
     It takes n ≥ 5. Nothing is checked if any table is a .npy file.
     """
-    if any(table.array is not None for table in tables):
+    if any(_is_npy_file(table) for table in tables):
         return
     columns = [np.sort(table.numbers_or_nan(key)) for table in tables]
     counts_rows = any(len(values) >= 5 and values[0] in (0, 1) and (np.diff(values) == 1).all() for values in columns)
-    if counts_rows and all(np.diff(values).all() for values in columns):
+    if counts_rows and all((np.diff(values) != 0).all() for values in columns):
         name = tables[0].names[key]
         raise UserError(
             f"Column {name!r} just counts the rows. If it is an order or a label, pass --ignore {name!r}. If it is an "
@@ -103,24 +108,24 @@ def refuse_row_numbers(key: str, tables: list[Table]) -> None:
 
 
 def warn_of_measured_inputs(table: Table, inputs: dict[str, bool], responses: list[str]) -> None:
-    """Warn of numeric inputs that may be results. `inputs` says whether each is categorical.
+    """Warn of numeric inputs that may be results. `inputs` says, by key, whether each is categorical.
 
     A result is a measured outcome, and `responses` are the keys of those that are modelled. A column is suspect if it
     is named like a result. People write results to the right of their inputs. So a column is also suspect if its values
     are mostly distinct, and it stands to the right of a response, or of all the inputs that have few values. A .npy
     file, or a table of over 100 inputs, is not checked.
     """
-    if table.array is not None or len(inputs) > 100:
+    if _is_npy_file(table) or len(inputs) > 100:
         return
     order = list(table.columns)
     n_values = {key: len(pd.unique(table.columns[key])) for key in inputs}
     # An input with few values was probably set by the experimenter. Columns to the right of `boundary` may be results.
-    factor_positions = [order.index(key) for key, count in n_values.items() if 1 < count <= max(3, 0.4 * len(table))]
+    set_positions = [order.index(key) for key, count in n_values.items() if 1 < count <= max(3, 0.4 * len(table))]
     boundary = min(order.index(key) for key in responses)
     if boundary == 0:  # A table that starts with a response does not follow that custom.
         boundary = len(order)
-    if len(factor_positions) > 1:
-        boundary = min(boundary, factor_positions[-1])
+    if len(set_positions) > 1:
+        boundary = min(boundary, set_positions[-1])
 
     def is_suspect(key: str) -> bool:
         return is_named_like_a_result(key) or (order.index(key) > boundary and n_values[key] > 0.6 * len(table))
@@ -139,10 +144,10 @@ def remark_on_redundant_names(table: Table, categorical_keys: list[str], structu
     `structures` are the keys of the columns of molecules and sequences.
     """
     for key, structure in itertools.product(set(categorical_keys) - set(structures), structures):
-        # Both are numbered in order of first appearance, so a one-to-one match gives equal numbers.
-        name_of_row, names = table.factorise(key)
-        structure_of_row, cells = table.factorise(structure)
-        if 1 < len(names) == len(cells) < len(table) and (name_of_row == structure_of_row).all():
+        # Each row gets its cell's code, in order of first appearance, so a one-to-one match gives equal codes.
+        level_codes, levels = table.factorise(key)
+        structure_codes, distinct_structures = table.factorise(structure)
+        if 1 < len(levels) == len(distinct_structures) < len(table) and (level_codes == structure_codes).all():
             say(
                 f"Columns {table.names[key]!r} and {table.names[structure]!r} say the same, so they share its "
                 f"effect and each looks less important. To keep one, pass --ignore {table.names[key]!r}."
