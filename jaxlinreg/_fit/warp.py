@@ -1,4 +1,4 @@
-"""An optimisation models a monotone warp of its labels, as in Snelson, Rasmussen and Ghahramani (2004).
+"""The monotone warp of labels that an optimisation models, as in Snelson, Rasmussen and Ghahramani (2004).
 
 A label's *share* u is its position in the labels' range, from 0 to 1. It becomes log(1 + (eᵇ − 1)u) / b, where b is the
 warp's *strength*. A positive strength stretches the low end of the range, a negative one stretches the high end, and 0
@@ -21,15 +21,16 @@ def warp_shares(shares: np.ndarray, strength: float) -> tuple[np.ndarray, np.nda
     The slope at 0 is e^strength times that at 1. Past both ends the warp continues linearly, so it has no pole, and its
     inverse does not explode.
     """
-    size = max(abs(strength), _LEAST_STRENGTH)
+    magnitude = max(abs(strength), _LEAST_STRENGTH)
     is_steep_at_zero = strength > -_LEAST_STRENGTH
     # Measuring from the steep end keeps the digits that tell the labels there apart.
     distance = shares if is_steep_at_zero else 1 - shares
-    rise = np.expm1(size)
-    within = distance.clip(0, 1)
-    scaled = within * rise
-    value = (np.log1p(scaled) + (distance - within) * rise / (1 + scaled)) / size
-    slope = rise / (1 + scaled) / size
+    # With b = magnitude and u = clipped, this is the module's formula, plus its tangent for the distance past an end.
+    rise = np.expm1(magnitude)  # eᵇ − 1
+    clipped = distance.clip(0, 1)
+    scaled = clipped * rise
+    value = (np.log1p(scaled) + (distance - clipped) * rise / (1 + scaled)) / magnitude
+    slope = rise / (1 + scaled) / magnitude
     return (value if is_steep_at_zero else 1 - value), slope
 
 
@@ -57,21 +58,24 @@ class LabelWarp:
         """Return the labels that `forward` maps to these values."""
         if self.strength == 0:
             return warped
-        size = max(abs(self.strength), _LEAST_STRENGTH)
+        magnitude = max(abs(self.strength), _LEAST_STRENGTH)
         is_steep_at_zero = self.strength > -_LEAST_STRENGTH
         shares = (warped - self.low) / self.span
-        exponent = size * (shares if is_steep_at_zero else 1 - shares)
-        within = exponent.clip(0, size)
-        distance = (np.expm1(within) + (exponent - within) * np.exp(within)) / np.expm1(size)
+        # Measured from the steep end, a warped share w comes from u = (eᵇʷ − 1) / (eᵇ − 1), where b = magnitude.
+        # Past an end, u follows that curve's tangent.
+        exponent = magnitude * (shares if is_steep_at_zero else 1 - shares)
+        clipped = exponent.clip(0, magnitude)
+        distance = (np.expm1(clipped) + (exponent - clipped) * np.exp(clipped)) / np.expm1(magnitude)
         return self.low + self.span * (distance if is_steep_at_zero else 1 - distance)
 
 
 def widest_warp_bounds(labels: np.ndarray) -> tuple[float, float]:
     """Return the least and the greatest strength that a warp of these labels, (n,), may have.
 
-    At either bound the warp is nearly linear over the quarter of the labels at its steep end. So the bounds widen as an
-    optimisation's labels cluster near the best, but the marginal likelihood cannot grow without end from one extreme
-    label. With fewer than three distinct labels, both bounds are 0.
+    Each bound has |b| = log(1 + range / q), where q is the span of the quarter of the distinct labels at the steep end,
+    so the warp's slope only halves over that quarter. The bounds thus widen as an optimisation's labels cluster near
+    the best, but the marginal likelihood cannot grow without end from one extreme label. With fewer than three distinct
+    labels, both bounds are 0.
     """
     distinct = np.unique(labels)
     if len(distinct) < 3:

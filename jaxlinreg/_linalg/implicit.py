@@ -15,6 +15,7 @@ from jax import Array, lax
 from .algebra import dot
 
 # A point counts as stationary if no entry of Newton's step from it is as large as this empirical limit.
+# It is in the point's own units, which for `tune` are those of log α and log β.
 _MAX_NEWTON_STEP = 0.05
 
 

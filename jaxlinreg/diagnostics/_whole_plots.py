@@ -42,7 +42,7 @@ class WholePlotFit:
     Args:
         basis: U, orthonormal columns that span the model's features, (rows, rank). It is an array, and not a `Basis`.
         residuals: the residuals of the ordinary fit, (rows,).
-        row_scales: what each row was multiplied by, (rows,). These are the entries of Z.
+        row_scales: what each row was multiplied by, the square root of its weight, (rows,). They replace the ones in Z.
         plots: each row's plot, counted from 0, (rows,).
         squares: the residual sum of squares. A row may be the mean of several runs, and then this sum includes their
             scatter about that mean.
@@ -53,7 +53,8 @@ class WholePlotFit:
         basis_sums: ZᵀU, (plots, rank).
         residual_sums: Zᵀ times the residuals, (plots,).
         gram_within: UᵀU, once each plot's mean is taken out of U, (rank, rank).
-        eigenvalues: the λ of each residual contrast between plots, whose variance is σ²(1 + ηλ).
+        eigenvalues: the positive eigenvalues λ of Zᵀ(I − UUᵀ)Z. Each has a contrast between plots, whose variance is
+            σ²(1 + ηλ).
         squares_between: the square of each of those contrasts.
         squares_within: the sum of squares of the other contrasts, which lie within plots, and have λ = 0.
         freedom_within: the number of contrasts within plots.
@@ -80,8 +81,7 @@ class WholePlotFit:
         centred = basis - row_scales[:, None] * (self.basis_sums / self.sizes[:, None])[plots]
         self.gram_within = centred.T @ centred
 
-        # The residuals split into independent contrasts. Those between plots belong to the positive eigenvalues λ of
-        # Zᵀ(I − H)Z, where H = UUᵀ is the hat matrix.
+        # An eigenvector q of Zᵀ(I − UUᵀ)Z with λ > 0 gives the contrast qᵀZᵀr / √λ of the residuals r.
         eigenvalues, vectors = np.linalg.eigh(np.diag(self.sizes) - self.basis_sums @ self.basis_sums.T)
         is_between = eigenvalues > _ROUNDING * self.sizes.max()
         self.eigenvalues = eigenvalues[is_between]
@@ -123,8 +123,9 @@ class WholePlotFit:
 
     def _projected(self, power: int, n_plot_factors: int) -> np.ndarray:
         """Return Uᵀ V^−power (ZZᵀ)^n_plot_factors U, (rank, rank)."""
-        along_plots = self.sizes**n_plot_factors / (1 + self.ratio * self.sizes) ** power
-        between = self.basis_sums.T @ (self.basis_sums * (along_plots / self.sizes)[:, None])
+        plot_eigenvalues = self.sizes**n_plot_factors / (1 + self.ratio * self.sizes) ** power
+        # Plot p has the unit eigenvector Zₚ / √s of both V and ZZᵀ. Orthogonal to those, V is I and ZZᵀ is 0.
+        between = self.basis_sums.T @ (self.basis_sums * (plot_eigenvalues / self.sizes)[:, None])
         if n_plot_factors:
             return between
         return between + self.gram_within
@@ -136,29 +137,30 @@ class WholePlotFit:
         NaN where they depend on a variance that the runs cannot estimate.
 
         Args:
-            combinations: each effect's weights c on the coordinates in the basis, (effects, rank).
+            combinations: each effect's c, (effects, rank). The effect is cᵀθ, where the labels' mean is Uθ.
         """
-        # The coordinates' generalised estimates have the covariance C = (UᵀV⁻¹U)⁻¹. All variances are in units of σ².
+        # The generalised estimate of θ has the covariance C = (UᵀV⁻¹U)⁻¹. All variances are in units of σ².
         covariance = np.linalg.inv(self._projected(power=1, n_plot_factors=0))
         cross = combinations @ covariance  # Each row is cᵀC.
-        variances = (cross * combinations).sum(1)
+        variances = (cross * combinations).sum(1)  # v = cᵀCc
         shrinkage = self.ratio / (1 + self.ratio * self.sizes)  # V⁻¹ = I − Z diag(shrinkage) Zᵀ
+        # The correction is cᵀC UᵀV⁻¹r, and the residuals r have Uᵀr = 0.
         corrections = -cross @ (self.basis_sums.T @ (shrinkage * self.residual_sums))
 
-        # Variance component 0 is the runs', and component 1 the plots'. V's derivatives by them are I and ZZᵀ, so a
-        # component's number is also its number of factors ZZᵀ.
+        # Variance component 0 is the runs', and component 1 the plots'. V's derivative by component i is (ZZᵀ)ⁱ.
+        # With Pᵢ = UᵀV⁻²(ZZᵀ)ⁱU, each row of cross_p[i] is cᵀCPᵢ, and v's derivative by component i is cᵀCPᵢCc.
         components = (0, 1)
-        derivatives = [cross @ self._projected(power=2, n_plot_factors=component) for component in components]
-        variance_gradients = np.array([(derivative * cross).sum(1) for derivative in derivatives])
+        cross_p = [cross @ self._projected(power=2, n_plot_factors=component) for component in components]
+        variance_gradients = np.array([(cross_p[component] * cross).sum(1) for component in components])
         component_covariance = self._component_covariance()
 
         # Estimating η adds `inflation` to each effect's variance, and the plug-in formula is biased down by as much
-        # again. So it is added twice.
+        # again. So it is added twice. It is Σᵢⱼ Wᵢⱼ cᵀC(Qᵢⱼ − PᵢCPⱼ)Cc, where W is `component_covariance` and
+        # Qᵢⱼ = UᵀV⁻³(ZZᵀ)ⁱ⁺ʲU.
         inflation = sum(
             component_covariance[i, j]
             * (
-                cross @ self._projected(power=3, n_plot_factors=i + j) * cross
-                - derivatives[i] @ covariance * derivatives[j]
+                cross @ self._projected(power=3, n_plot_factors=i + j) * cross - cross_p[i] @ covariance * cross_p[j]
             ).sum(1)
             for i in components
             for j in components
@@ -169,7 +171,8 @@ class WholePlotFit:
             variances_of_variances = (variance_gradients * (component_covariance @ variance_gradients)).sum(0)
             freedoms = 2 * np.square(variances) / variances_of_variances
         if not self.is_identified:
-            # Only σ²(1 + ηλ) is known, which suffices only for an effect whose variance is a multiple of it.
+            # Only σ²(1 + ηλ) is known, which suffices only for an effect whose variance is a multiple of it. Such a
+            # variance has derivatives by the two components in the ratio 1 : λ.
             by_runs, by_plots = variance_gradients
             common_eigenvalue = self.all_eigenvalues[0]
             mismatch = by_plots - common_eigenvalue * by_runs

@@ -1,8 +1,9 @@
 """The grid of widths (length scales) and variances that `tune` tries before its first step.
 
 The marginal likelihood is flat where these are far off, so a descent from there would go nowhere. Parameters are named
-by their paths, as in `parameters.py`. The *spread* of an input is its standard deviation. A *variance* is the parameter
-that multiplies one term of a kernel, and the *sample* is some of the labelled rows.
+by their *paths* in the model, such as "basis.bases.0.width". The *spread* of an input is its standard deviation. A
+*variance* is the parameter that multiplies one term of a kernel. The *sample* is some of the labelled rows, and its
+`weight` is how many times each counts, or None for once.
 """
 
 from collections.abc import Collection, Iterator, Set
@@ -37,11 +38,14 @@ def build_grid(
 ) -> dict[str, Array]:
     """Return values to try for the trained widths and variances, by path, and stacked along a new first axis.
 
-    First come multiples of the given widths, beginning with the model as it is. Where the inputs' spread is known,
-    multiples of widths that suit that spread come next. If variances are trained, the latest widths' multiples come
-    again, with variances that balance the terms of a sum. The grid is empty if no width or variance is trained.
+    The grid is empty if `trained` has no path of a width or a variance. Otherwise it has up to three groups:
 
-    Only a kernel has `variance_paths`. With `keeps_width_ratios`, each vector of widths is only ever scaled as a whole.
+    1. multiples of the given widths, beginning with the model as it is;
+    2. if the inputs' spread is known, multiples of widths that suit it;
+    3. if variances are trained, multiples of the widths of group 2 (or else 1), with variances that balance the terms.
+
+    `variance_paths` come from `kernel_variance_paths`, and a basis has none. With `keeps_width_ratios`, each vector of
+    widths is only ever scaled as a whole.
     """
     tunable = Tunable(model)
     leaves = {path: jnp.asarray(leaf) for path, leaf in tunable.by_path().items() if path in trained}
@@ -59,7 +63,7 @@ def build_grid(
 
 
 def _multiples(widths: dict[str, Array], variances: dict[str, Array], factors: tuple[float, ...]) -> dict[str, Array]:
-    """Stack each multiple of the widths, beside the same variances."""
+    """Return the widths times each factor, along a new first axis, and the variances repeated to match."""
     count = len(factors) if widths else 1
     stacked = {path: jnp.broadcast_to(variance, (count,)) for path, variance in variances.items()}
     for path, width in widths.items():
@@ -90,6 +94,7 @@ def _balanced_variances(
         kernel = PreparedKernel.of(Tunable(model).with_values(variances).model.kernel, dtype)
         return jnp.average(kernel.variances(kernel.embed(sample.x)), weights=sample.weight).astype(dtype)
 
+    # A term adds its variance times its slope, so the variance amount / slope makes it add `amount`.
     whole, slopes = jax.value_and_grad(prior_variance)(variances)
     fixed_part = prior_variance(jax.tree.map(jnp.zeros_like, variances))
     amount = jnp.where(fixed_part > 0, fixed_part, whole)
@@ -120,7 +125,8 @@ def inputs_of_widths(
     component: Component, path: str, x: Array, dtype: np.dtype
 ) -> Iterator[tuple[str, Component, Array]]:
     """Yield the path of each width in a basis or a kernel, the part that holds it, and that part's inputs."""
-    # Only these two kinds have parts. `widths` names their own widths, and `declared_paths` includes their parts'.
+    # Only these two kinds have parts. `component.widths` names a component's own widths, and `declared_paths("widths")`
+    # gives the paths of its widths at any depth.
     if not isinstance(component, Composite | Transformed):
         yield from ((f"{path}.{name}", component, x) for name in component.declared_paths("widths"))
         return
@@ -166,14 +172,15 @@ def _widths_for_spreads(
 ) -> dict[str, Array]:
     """Return widths at which a typical row is about one width from the middle of the inputs.
 
-    Parts that see the same inputs, such as the short and the long term of a sum, keep the ratio of their given widths.
-    If they started equal, the gradient could never tell them apart.
+    Each has ‖spread / width‖ = 1 / ratio, with the norm over the columns. The ratio is 1 unless several parts see the
+    same inputs, such as the short and the long term of a sum. It is then the geometric mean of a part's given widths,
+    relative to that of all those parts. If they started equal, the gradient could never tell them apart.
     """
     spread_norms = jnp.stack([jnp.linalg.norm(spread) for spread in spreads.values()])
-    log_sizes = jnp.stack([jnp.log(widths[path]).mean() for path in spreads])
+    log_widths = jnp.stack([jnp.log(widths[path]).mean() for path in spreads])
     # Parts whose spreads have equal norms are taken to have the same inputs.
     sees_the_same = spread_norms[:, None] == spread_norms
-    ratios = jnp.exp(log_sizes - (sees_the_same * log_sizes).sum(1) / sees_the_same.sum(1))
+    ratios = jnp.exp(log_widths - (sees_the_same * log_widths).sum(1) / sees_the_same.sum(1))
     suited = {}
     for (path, spread), ratio in zip(spreads.items(), ratios, strict=True):
         if keeps_width_ratios or widths[path].ndim == 0:
