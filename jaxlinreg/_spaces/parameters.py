@@ -153,7 +153,8 @@ class RoundedRange(Range):
     """A continuous range whose values, apart from its ends, are multiples of `rounding_step`.
 
     On a log scale, the step at a value v is min(rounding_step, 10^⌊log10(10·resolution·v)⌋), so small values get finer
-    steps. The inherited `step` stays None, so `count` is still infinite.
+    steps. Here `resolution` is the Space's: the step wanted, as a fraction of a range's span. The inherited `step`
+    stays None, so `count` is still infinite.
     """
 
     rounding_step: float

@@ -1,4 +1,7 @@
-"""Read a saved file of any version so far, and rebuild its objects from their nodes, which `file_format.py` defines.
+"""Read a saved file of any version so far, and rebuild its objects from their nodes.
+
+A file holds named arrays and a JSON tree of *nodes*. A node is a scalar, or a dict with a "type". An "array" has a
+"name", a "list" or a "tuple" has "items", and a "dict" or an object, whose type is its class's name, has "fields".
 
 While JAX's float64 is off, the float64 arrays of the library's objects are *cut* (cast) to float32, with a warning, or
 with an error if the model needs those digits. Float64 arrays that the user saved outside those objects are not cut, and
@@ -126,10 +129,11 @@ class _NodeDecoder:
         """Return one of our objects, and raise if cutting its arrays to 32 bits would make it wrong."""
         fields = {name: self._decode(item, is_user_data=False) for name, item in node["fields"].items()}
         uncut_arrays = self._originals_of_cut_arrays(node)
-        if node["type"] == "Process":  # It is checked first, since building it factors its rows.
+        if node["type"] == "Process":
+            # This raises if float32 erases variation in the inputs or labels. It comes first, as building factors them.
             check_process(fields["model"], uncut_arrays)
         obj = _build_object(node["type"], fields, self.functions)
-        check_part(obj, uncut_arrays)
+        check_part(obj, uncut_arrays)  # It raises if float32 ruins the object's own centres, rescaling or factor.
         return obj
 
     def _place_array(self, array: np.ndarray, is_user_data: bool) -> jax.Array | np.ndarray:
@@ -168,13 +172,14 @@ def _needs_float64(node: dict[str, Any]) -> bool:
 def _build_object(type_name: str, fields: dict[str, Any], functions: Iterator[UserFunction]) -> Any:
     """Return the object for a type of node, from its decoded fields. Earlier versions' nodes are migrated here.
 
-    Version 2's "Columns" has no class now, so its fields come back as a dict, which `migrate_encoded` then takes.
+    Version 2's "Encoded" is a basis that `fit` made, and its "Columns" holds that basis's column names and levels. The
+    latter has no class now, so its fields come back as a dict, which `migrate_encoded` then takes.
     """
     if type_name == "Process":
         return _build_process(fields)
     if type_name == "ThinPosterior":  # This is a Posterior that has few labels.
         return _build_low_rank_posterior(fields)
-    # Version 2 had other classes of these two names. Its Columns is found only inside its Encoded.
+    # The fields tell version 2's nodes from later classes of the same two names.
     if type_name == "Columns" and "names" in fields:
         return fields
     if type_name == "Encoded" and "columns" in fields:
@@ -184,14 +189,16 @@ def _build_object(type_name: str, fields: dict[str, Any], functions: Iterator[Us
     cls = CLASS_OF_NAME[type_name]
     _check_sizes(cls, fields)
     fields = _DEFAULTS_OF_LATER_FIELDS | fields
-    if cls is Posterior and "remainder" not in fields:  # Version 1 lacks it, and the constructor sets it to zero.
+    if cls is Posterior and "remainder" not in fields:
+        # Version 1 lacks this rounding error of the mean, and the constructor sets it to zero.
         return Posterior(fields["model"], fields["mean"], fields["factor"], fields["ok"])
+    # A file holds no code, so a Function or Gradient basis takes the next of the user's functions.
     fn_and_params = with_code(fields, functions) if issubclass(cls, BASES_WITH_CODE) else {}
-    names = list(FIELDS[cls])
+    attributes = list(FIELDS[cls])  # The file names them without their leading underscores.
     if cls is Model:  # It has a basis or a kernel, and lacks the other attribute.
-        names.remove("basis" if "kernel" in fields else "kernel")
+        attributes.remove("basis" if "kernel" in fields else "kernel")
     # The constructor is skipped, since the fields are the attributes as they were saved, and not its arguments.
-    return build_unchecked(cls, **{name: fields[name.lstrip("_")] for name in names}, **fn_and_params)
+    return build_unchecked(cls, **{name: fields[name.lstrip("_")] for name in attributes}, **fn_and_params)
 
 
 def _check_sizes(cls: type, fields: dict[str, Any]) -> None:

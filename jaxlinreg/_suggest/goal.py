@@ -40,8 +40,11 @@ class Goal:
 
     @classmethod
     def of(cls, aim: Aim, require: Limits | None, labels: Labels, label_range: Limits | Bounds | None = None) -> "Goal":
-        """Validate and convert these arguments of `suggest`. The aims stay in the caller's order."""
-        # Here `labels` is not an array, and its `shape` is that of one row of y.
+        """Validate and convert these arguments of `suggest`. The aims stay in the caller's order.
+
+        `Bounds` are one (low, high), with None for an open side, and `Limits` map outputs' names or positions to those.
+        Here `labels` is not an array but y as it was read, with its outputs' `names` and the `shape` of one row.
+        """
         n_outputs = labels.shape[0] if labels.shape else 1
         if labels.classes is not None and require:
             raise ValueError("require sets limits on quantities, and these labels are classes. Use mask= instead.")
@@ -78,7 +81,7 @@ class Goal:
     def utility(self, output: int, values: np.ndarray) -> np.ndarray:
         """Return the utility of some values of an output that has an aim. Higher is better.
 
-        It is the value itself to maximise, minus the value to minimise, or minus its distance from a number to hit.
+        For a value y, it is y if the aim is "maximize", −y if it is "minimize", and −|y − aim| if it is a number.
         """
         aim = self.aims[output]
         return AIM_SIGNS[aim] * values if isinstance(aim, str) else -np.abs(values - aim)
@@ -113,7 +116,8 @@ class Goal:
     def mark_outstanding_runs(self, x: np.ndarray, labels: np.ndarray, is_feasible: np.ndarray) -> np.ndarray:
         """Mark the feasible runs that are far better than the rest. None is marked unless there is exactly one aim.
 
-        A run is not marked if another feasible run with the same inputs had an ordinary label.
+        They are the few whose utilities exceed all the others by more than the others' whole range. A run is not marked
+        if another feasible run with the same inputs, x, had an ordinary label.
         """
         is_outstanding = np.zeros(len(x), bool)
         if len(self.aims) == 1:
@@ -133,7 +137,8 @@ class Goal:
     def best_rows(self, labels: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
         """Return the positions of the allowed runs, up to MOST_POSSIBLE_INCUMBENTS, or none if there is no aim.
 
-        Where there are too many, the Pareto front is kept first, and then the runs with the best sum of ranks.
+        Where there are too many, the Pareto front is kept first. Then come the runs with the least sum, over the aims,
+        of their places in order of utility, where the best has place 0.
         """
         if not self.aims:
             return np.zeros(0, np.intp)
@@ -141,8 +146,8 @@ class Goal:
         if len(rows) <= MOST_POSSIBLE_INCUMBENTS:
             return rows
         utilities = self.utilities(labels[rows])
-        rank_sums = (-utilities).argsort(0).argsort(0).sum(1)
-        best_first = np.argsort(np.where(undominated(utilities), -1, rank_sums))
+        place_sums = (-utilities).argsort(0).argsort(0).sum(1)
+        best_first = np.argsort(np.where(undominated(utilities), -1, place_sums))
         return np.sort(rows[best_first[:MOST_POSSIBLE_INCUMBENTS]])
 
 

@@ -2,6 +2,8 @@
 
 A Posterior with t outputs gives a criterion means of shape (n, t). A Separate has one belief for each output, and
 selection predicts only one of them, the *lead* output, so the other means must be supplied here.
+
+`prepared_for`, `details_of`, `score_of`, `rank_of` and `among` each call one hook of the criterion that they are given.
 """
 
 from typing import Any, Self
@@ -38,7 +40,10 @@ class WithEveryMean(Wrapper):
         return cls(criterion, tuple(ConsultedBelief(view_of(output)) for output in belief.outputs))
 
     def prepared_for(self, belief: Belief, x: Array) -> Self:
-        """Return a copy in which every output, and the inner criterion, is ready to predict at inputs like x."""
+        """Return a copy in which every output, and the inner criterion, is ready to predict at inputs like x.
+
+        Here and in `describe`, `belief` is the one that selection predicts with, and x is encoded as its inputs are.
+        """
         outputs = tuple(output.prepared_for(belief, x) for output in self.outputs)
         return self.replace(criterion=prepared_for(self.criterion, belief, x), outputs=outputs)
 
@@ -56,11 +61,11 @@ class WithEveryMean(Wrapper):
         return rank_of(self.criterion, _with_every_mean(rows))
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
-        """Update the inner criterion before a pick, given every mean of all the rows."""
+        """Return a copy for the next pick, given all the rows. `is_open`, (n,), marks those that can be picked."""
         return self.replace(criterion=among(self.criterion, _with_every_mean(rows), is_open))
 
     def after_pick(self, row: Candidates) -> Self:
-        """Update the inner criterion for a pick, given every mean of that row."""
+        """Return a copy whose inner criterion has been told of the picked row, with its every mean."""
         inner = call_user_code(type(self.criterion).after_pick, self.criterion, _with_every_mean(row))
         return self.replace(criterion=inner)
 
@@ -68,4 +73,5 @@ class WithEveryMean(Wrapper):
 def _with_every_mean(rows: Candidates) -> Candidates:
     """Return the rows as the inner criterion sees them, by unpacking what `WithEveryMean.describe` returned."""
     means, details = rows.details
+    # `centered_mean` is the mean less any constant that all rows share, which here is 0.
     return replace(rows, mean=means, centered_mean=means, details=details)

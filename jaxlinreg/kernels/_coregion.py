@@ -81,7 +81,10 @@ class Coregion(InnerProductKernel):
             )
 
     def _check_levels(self, levels: list[tuple[str, ...] | None]) -> None:
-        """Raise if the column's levels are text, and are not one for each task. A column of numbers has None."""
+        """Raise if the column's levels are text, and are not one for each task.
+
+        The kernel from `.on(column)` calls this with each column's levels, or None for a column of numbers.
+        """
         # A text level's code is its place among the levels, so it would change if some were missing.
         names = levels[0]  # This kernel takes one column.
         if names and len(names) != self.n_tasks and not all(name.isdecimal() for name in names):

@@ -3,6 +3,7 @@
 The command decides how each column is read: as numbers, their logarithms, levels, molecules or sequences. A numeric or
 categorical column makes one of the d inputs. A molecule makes one for each bit of its fingerprint, and a sequence makes
 a categorical input for each *site*, or position. Levels are held and turned into codes by the library's `Schema`.
+A `Table` knows a column by its *key*, the tidied, case-folded name. Its `array` is a .npy file's memory map, or None.
 
 `fit` and `suggest` are handed those codes, and not the text, from which they would make a Schema of their own. Passing
 text would have three drawbacks. Their Schema would lack the levels that only pending runs have. A classifier whose
@@ -47,7 +48,7 @@ class InputColumn:
         reader: "smiles" for molecules, "sequence" for aligned sequences, or None.
         fingerprint: for molecules, "atom-pair" or "morgan". It is the `kind` of `tables.fingerprints`.
         distinct: for molecules, which identifier is hashed into a few extra bits, so that different molecules seldom
-            share a fingerprint. See `tables.fingerprints`.
+            share a fingerprint: "isomer" (usually the InChI), "inchi", True (the canonical SMILES) or False (none).
         may_be_empty: whether an empty cell is allowed, and becomes NaN.
         vector: if this column was split out of a Parquet column of lists, such as an embedding, that column's name.
         schema: the levels of a categorical column, or of each site of a sequence. It is None for numbers and molecules.
@@ -65,7 +66,7 @@ class InputColumn:
 
     @property
     def key(self) -> str:
-        """Return the key by which tables know this column: its tidied, case-folded name."""
+        """Return the key by which tables know this column."""
         return key_of(self.name)
 
     @property
@@ -109,7 +110,7 @@ class InputColumn:
     def encode(self, table: Table) -> np.ndarray:
         """Return the inputs that this column of a table makes, (n,) or (n, n_inputs)."""
         if self.reader == "smiles":
-            return _read_structures(table, self)
+            return _read_bits_or_letters(table, self)
         if self.schema is None:
             numbers = table.numbers(self.key, may_be_empty=self.may_be_empty)
             if not self.log:
@@ -117,7 +118,7 @@ class InputColumn:
             check_positive(table, self.key, numbers)
             return np.log(numbers)
         if self.reader == "sequence":
-            letters = _read_structures(table, self)
+            letters = _read_bits_or_letters(table, self)
             if letters.shape[1] != self.n_inputs:
                 raise UserError(
                     f"{table.place(0, self.key)}: expected {self.n_inputs} letters; got {letters.shape[1]}. "
@@ -128,10 +129,10 @@ class InputColumn:
         return _encode_levels(self.schema, np.array(levels, object)[:, None])[level_of_row]
 
     def encode_blocks(self, table: Table) -> np.ndarray:
-        """Return the code of each row's block (group of runs), (n,), or −1 if the block is missing or unknown."""
+        """Return each row's code, (n,), in a column of blocks (groups of runs), or −1 if it is missing or unknown."""
         blocks = table.block_of_each_row(self.key)
-        (known,) = self.levels
-        return np.where(blocks == NO_BLOCK, -1, pd.Index(known).get_indexer(blocks))
+        (known_blocks,) = self.levels
+        return np.where(blocks == NO_BLOCK, -1, pd.Index(known_blocks).get_indexer(blocks))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,10 +180,10 @@ class ModelInputs:
 
         A .npy file that needs no conversion is returned as its memory map, in its own dtype.
         """
-        keys = [table.find(column.name) for column in self.columns]
+        keys = [table.find(column.name) for column in self.columns]  # This raises if the table lacks a column.
         are_plain_numbers = all(column.is_quantity and not column.log for column in self.columns)
         if table.array is not None and keys == list(table.columns) and are_plain_numbers:
-            may_be_empty = self.columns[0].may_be_empty  # One flag sets this for all the columns.
+            may_be_empty = self.columns[0].may_be_empty  # --fill-missing sets this for all the columns.
             _check_finite(table, table.array, may_be_empty)
             return table.array
         # Fingerprints alone are kept as bytes, so eight times as many of their bits fit in the same memory.
@@ -213,14 +214,17 @@ class ModelInputs:
 def infer_inputs(tables: list[Table], responses: list[str], options: argparse.Namespace) -> ModelInputs:
     """Choose the input columns of these tables, find their levels, and list them for the user.
 
-    `responses` are the keys of the measured columns, which are never inputs.
+    `responses` are the keys of the measured columns, which are never inputs. `options` are the command's flags. The
+    first table gives the columns' names and positions.
 
     The inputs are in order of name, so that the order of a file's columns changes nothing. A .npy file keeps its own
     order.
     """
     main = tables[0]
+    # This has the key of each input. Molecules and sequences count as categorical.
     is_categorical = choose_inputs(tables, responses, options)
     readers = reader_columns(tables, options)  # "smiles" or "sequence", by key
+    # These are the keys that --log names, and those that --factor puts on a log scale.
     logs = {*named_keys(options.log, tables), *(key for table in tables for key in table.logs)}
     for key in logs:
         is_numeric = not is_categorical[key] if key in is_categorical else key in responses
@@ -244,6 +248,7 @@ def infer_inputs(tables: list[Table], responses: list[str], options: argparse.Na
         elif is_categorical[key]:
             column = column.with_levels(_find_levels(column, tables))
         columns.append(column)
+    # This tells the user of any categorical column that only names the molecules or sequences of another.
     remark_on_redundant_names(main, [key for key in keys if is_categorical[key]], structures=list(readers))
     _check_input_count(columns)
     inputs = ModelInputs(tuple(columns))
@@ -279,7 +284,7 @@ def check_positive(table: Table, key: str, values: np.ndarray) -> None:
 def _find_levels(column: InputColumn, tables: list[Table]) -> list[list[str]]:
     """Return the levels that the tables have in a categorical column, or at each site of a sequence, sorted as text."""
     if column.reader == "sequence":
-        sites = itertools.zip_longest(*(_read_structures(table, column).T for table in tables), fillvalue=[])
+        sites = itertools.zip_longest(*(_read_bits_or_letters(table, column).T for table in tables), fillvalue=[])
         return [np.unique(np.concatenate(letters)).tolist() for letters in sites]
     levels = {level for table in tables for level in table.distinct_levels(column.key, column.may_be_empty)}
     return [sorted(levels - {""})]  # "" stands for an empty cell.
@@ -295,7 +300,7 @@ def _encode_levels(schema: "jlr.tables.Schema", cells: np.ndarray) -> np.ndarray
 
 
 @jlr.diagnostics.showing_progress()
-def _read_structures(table: Table, column: InputColumn) -> np.ndarray:
+def _read_bits_or_letters(table: Table, column: InputColumn) -> np.ndarray:
     """Return the bits of each row's molecule, or the letters of its sequence, as a row of an array."""
     cell_of_row, cells = table.factorise(column.key)  # `cells` are the distinct ones.
     try:

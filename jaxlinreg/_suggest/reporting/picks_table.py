@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # A printed table shows at most this many rows and inputs, and a gap in place of the others.
 _MOST_ROWS = 16
 _MOST_INPUTS = 8
-# These are the three columns of each of four outputs.
+# It shows at most this many columns of predictions, which is `prediction`, `low` and `high` for four outputs.
 _MOST_PREDICTIONS = 12
 # Numbers are printed to this many significant digits, unless inputs need more to tell them apart.
 _DIGITS = 6
@@ -41,7 +41,18 @@ class ColumnNames(NamedTuple):
 
 
 class PicksTable(NamedTuple):
-    """The fields of a Suggestion that have an entry for each pick, with the names of their columns."""
+    """The fields of a Suggestion that have an entry for each pick, with the names of their columns.
+
+    Attributes:
+        indices: the picks' rows in the pool, (k,), or None if they come from a Space.
+        x: those rows in the pool's own form, such as a frame or an array, or for a Space a list of dicts.
+        prediction: the median label or the likeliest class, (k,), or (k, t) for t outputs. It is NaN with no labels.
+        low: the low end of a 95% interval for that label, or NaN for a class.
+        high: the high end.
+        chance: the probability that a pick meets every requirement and does not fail, (k,).
+        scores: the criterion's score when it was picked, (k,).
+        names: the names of the columns of `x` and `prediction`.
+    """
 
     indices: np.ndarray | None
     x: Any
@@ -72,9 +83,9 @@ class PicksTable(NamedTuple):
     def for_display(self) -> DisplayTable:
         """Return the first and last few rows and columns, without the scores or any result that says nothing."""
         inputs = self._inputs()
-        predictions = {name: cells for name, cells in self._predictions().items() if not _is_unknown(cells)}
+        predictions = {name: cells for name, cells in self._predictions().items() if not _is_all_nan(cells)}
         predictions = _renamed_to_avoid(predictions, inputs)
-        rows = first_and_last(range(len(self.scores)), _MOST_ROWS)
+        rows = first_and_last(range(len(self.scores)), _MOST_ROWS)  # One None stands for those that are left out.
         columns = [
             _display_column("", np.asarray(self._index()), rows),
             *_display_columns(inputs, _MOST_INPUTS, rows, keeps_apart=True),
@@ -99,7 +110,7 @@ class PicksTable(NamedTuple):
     def _inputs(self) -> dict[str, np.ndarray]:
         """Return each input's cells, (k,). A cell may hold a vector, and is None where a parameter is absent."""
         if self.indices is None:
-            # Each run of a Space lacks its absent parameters, so the runs do not show them all or their order.
+            # A Space's run is a dict without the parameters that do not apply to it, so its keys may not be all inputs.
             return {name: np.fromiter((run.get(name) for run in self.x), object) for name in self.names.inputs}
         if isinstance(self.x, list) and not self.x:
             return dict.fromkeys(self.names.inputs, np.zeros(0))
@@ -151,7 +162,7 @@ def _renamed_to_avoid(results: dict[str, np.ndarray], input_names: Collection[st
     return renamed
 
 
-def _is_unknown(cells: np.ndarray) -> bool:
+def _is_all_nan(cells: np.ndarray) -> bool:
     return cells.dtype.kind == "f" and bool(np.isnan(cells).all())
 
 
@@ -185,5 +196,5 @@ def _cell_text(cell: object, digits: int) -> str:
         return f"{float(cell):z.{digits}g}"
     if isinstance(cell, np.ndarray) or (isinstance(cell, list) and len(cell) > _MOST_INPUTS):
         return f"[{np.size(cell)} values]"
-    # `spelling` gives the text that identifies a level. For a time that is in UTC, and does not say so.
+    # `spelling` gives a level's text, or "" if it is missing. It would convert a time to UTC and drop the time zone.
     return str(cell) if getattr(cell, "tzinfo", None) else spelling(cell)
