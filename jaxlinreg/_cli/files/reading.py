@@ -39,7 +39,10 @@ _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, "
 
 
 class _ReadingFlags:
-    """The reading flags, such as --decimal, as they apply to one file. FILE=VALUE wins over a bare value."""
+    """The reading flags, such as --decimal, as they apply to one file.
+
+    `options` holds a list for each flag, with an entry for each use: VALUE for every file, or FILE=VALUE, which wins.
+    """
 
     def __init__(self, path: str, options: argparse.Namespace) -> None:
         self.path = path
@@ -136,7 +139,7 @@ def _read_delimited(path: str, flags: _ReadingFlags) -> np.ndarray:
         frame = pd.read_csv(
             io.StringIO("\n" * n_skipped + body),
             sep=delimiter,
-            # Allow one field more than the longest sampled line has. Shorter lines are padded.
+            # Allow one field more than the longest of the first `_SNIFFED_LINES` has. Shorter lines are padded with "".
             names=range(max(_count_fields(body, delimiter), default=1) + 1),
             dtype=object,
             na_filter=False,
@@ -205,7 +208,11 @@ def _guess_delimiter(text: str) -> str:
 
 
 def _table_of_grid(path: str, cells: np.ndarray, flags: _ReadingFlags, decimal: str, thousands: str) -> Table:
-    """Make a Table of a grid of text, without its title, its rows of units, and its blank rows and columns."""
+    """Make a Table of a grid of text, without its title, its rows of units, and its blank rows and columns.
+
+    Row i of `cells` is line i + 1 of the file. The cells stay text, and the Table keeps the `decimal` and `thousands`
+    marks to read numbers by later. --unit-rows counts the rows of units, which are just below the header.
+    """
     is_filled = np.asarray(np.frompyfunc(str.strip, nin=1, nout=1)(cells) != "")
     filled_rows = np.flatnonzero(is_filled.any(1))
     if len(filled_rows) == 0:
@@ -225,7 +232,7 @@ def _table_of_grid(path: str, cells: np.ndarray, flags: _ReadingFlags, decimal: 
                 f"{header + 1}. If that line is a title, pass --skip-rows {path}=N with the number of lines above the "
                 "header. Otherwise name the column, quote cells that hold the delimiter, or pass --delimiter."
             )
-    # A column's key is its name, case-folded and with its spaces tidied.
+    # `tidy` normalises spaces and Unicode. `names` maps each column's key, its case-folded name, to that name.
     names = names_by_key(path, [tidy(name) for name in cells[header, used_columns]])
     # A header of numbers is probably data, unless they are all unsigned integers, like pandas' default names.
     if all(re.fullmatch(r"[-+]?[0-9]*[.,]?[0-9]+", key) for key in names) and not all(map(str.isdecimal, names)):
@@ -246,7 +253,7 @@ def _count_title_rows(cells: np.ndarray, is_filled: np.ndarray, filled_rows: np.
         return 0
     last_lone, first_wide = filled_rows[n_lone - 1], filled_rows[n_lone]
     first_column = is_filled[first_wide].argmax()
-    # A lone name above the second of two columns is the header of a table with an unnamed index.
+    # In ",yield" above rows such as "0,3.5", the one filled cell is a header: the first column is an unnamed index.
     if np.median(counts[n_lone:]) == 2 and is_filled[last_lone].argmax() > first_column:
         return n_lone - 1
     # If the first row of several cells starts with a number, it is no header, so what is above it is no title.
