@@ -1,13 +1,14 @@
 """This module is the policy of `fit` and `suggest` on doubtful values. It knows four kinds.
 
-- A *missing code* is a number such as −999 that stands for no value. It always counts as missing.
+- A *missing code* is a number such as −999 that stands for no value. It is never taken as a value.
 - A *slip* is a mistyped label, such as one with a moved decimal point. A few are left out, except in a search.
 - A *very bad* label in a search (an optimisation) is capped, so that it stays bad but does not dominate the scale.
 - An *outstanding* label in a search is far better than all the rest, and is taken as exact.
 
 Sizes alone cannot tell many false labels from as many true events, and dropping true data does the greater harm, so
 these rules are cautious. None fits a model, and a label whose noise is known is exempt from them all.
-Their thresholds are empirical. There are n rows, d inputs and t outputs.
+Their thresholds are empirical. At most one label in `LABELS_PER_SLIP`, or else a single one, is a slip or is
+outstanding. There are n rows, d inputs and t outputs.
 """
 
 import numpy as np
@@ -40,8 +41,8 @@ def mark_missing_codes(labels: Labels) -> np.ndarray:
 def without_missing_codes(x: np.ndarray, bounds: np.ndarray, takes_missing: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return the inputs with NaN for each missing code, and a mask of the rows that the model can then use.
 
-    The missing codes are the values beyond `bounds`, (2, d). A warning names their rows. If the model `takes_missing`
-    inputs, it can use every row, and otherwise only the rows with no missing code.
+    The missing codes are the values beyond `bounds`, (2, d), which holds each column's lower and upper bound. A warning
+    names their rows. If the model `takes_missing` inputs, it can use every row, and otherwise only those with no code.
     """
     low, high = bounds
     is_coded = (x < low) | (x > high)
@@ -83,30 +84,32 @@ def mark_slips(x: np.ndarray, labels: np.ndarray, is_exempt: np.ndarray, categor
 
 
 def _mark_far_labels(labels: np.ndarray, is_exempt: np.ndarray) -> np.ndarray:
-    """Mark the largest set of a few labels, none of them exempt, that all lie far outside the range of the rest."""
+    """Mark the largest set of a few labels, none of them exempt, that all lie far outside the range of the rest.
+
+    These labels and their rows are called *far*, and the rest *ordinary*.
+    """
     n = len(labels)
     is_far = np.zeros(n, bool)
-    most_far = min(max(n // LABELS_PER_SLIP, 1), int(np.count_nonzero(~is_exempt)))
-    low, high = np.quantile(np.unique(labels), [0.25, 0.75]) if n else (0, 0)
-    if n < FEWEST_FOR_A_SLIP or low == high:
+    max_far = min(max(n // LABELS_PER_SLIP, 1), int(np.count_nonzero(~is_exempt)))
+    lower_quartile, upper_quartile = np.quantile(np.unique(labels), [0.25, 0.75]) if n else (0, 0)
+    if n < FEWEST_FOR_A_SLIP or lower_quartile == upper_quartile:
         return is_far
     offsets = labels - np.median(labels)
     farthest_first = np.argsort(np.where(is_exempt, 0, -np.abs(offsets)), kind="stable")
     ordered = offsets[farthest_first]
     # Entry i of each array below is about leaving out the farthest i + 1 labels. Its *gap* is the least distance from
     # one of those to the range of the rest, and its *span* is the size of that range.
-    rest_low = np.minimum.accumulate(ordered[::-1])[::-1][1 : most_far + 1]
-    rest_high = np.maximum.accumulate(ordered[::-1])[::-1][1 : most_far + 1]
-    nearest_above = np.minimum.accumulate(np.where(ordered > 0, ordered, np.inf)[:most_far])
-    nearest_below = np.maximum.accumulate(np.where(ordered <= 0, ordered, -np.inf)[:most_far])
+    rest_low = np.minimum.accumulate(ordered[::-1])[::-1][1 : max_far + 1]
+    rest_high = np.maximum.accumulate(ordered[::-1])[::-1][1 : max_far + 1]
+    nearest_above = np.minimum.accumulate(np.where(ordered > 0, ordered, np.inf)[:max_far])
+    nearest_below = np.maximum.accumulate(np.where(ordered <= 0, ordered, -np.inf)[:max_far])
     gaps = np.minimum(nearest_above - rest_high, rest_low - nearest_below)
     spans = rest_high - rest_low
-    # Wide gaps arise by chance among few labels, and in a long tail, so both cases discount the gap. Labels with no
-    # long tail span at most about four interquartile ranges, or three times the distance from the median to the nearer
-    # end.
-    tailless_spans = np.minimum(4 * (high - low), 3 * np.minimum(rest_high, -rest_low))
+    # Labels with no long tail span at most about four interquartile ranges, or three times the distance from the median
+    # to the nearer end.
+    tailless_spans = np.minimum(4 * (upper_quartile - lower_quartile), 3 * np.minimum(rest_high, -rest_low))
     discounts = np.square(np.minimum(tailless_spans, spans) / np.where(spans > 0, spans, 1))
-    # `discounts` allows for a long tail, and the divisor for few labels.
+    # Wide gaps arise by chance in a long tail, which `discounts` allows for, and among few labels, as the divisor does.
     is_wide_gap = discounts * gaps / (1 + (LABELS_PER_SLIP / n) ** 2) > spans
     n_far = np.flatnonzero(is_wide_gap).max(initial=-1) + 1
     is_far[farthest_first[:n_far]] = True
@@ -134,7 +137,9 @@ def _inputs_explain(x: np.ndarray, labels: np.ndarray, is_far: np.ndarray) -> bo
 
     # Each input becomes its rank in its column, as a fraction from 0 to 1.
     ranks = rankdata(np.nan_to_num(x, nan=np.inf), axis=0) / len(x)
-    # Beyond a jump, the far rows crowd into a narrower stretch of one input than so many random rows would.
+    # Beyond a jump, the far rows crowd into a narrower stretch of one input than so many random rows would. An input's
+    # stretch s is the share of all rows within the far rows' range of it. k random rows fall within so short a stretch
+    # with a chance of at most about k·sᵏ⁻¹, and any of the d inputs might show it.
     n_far = np.count_nonzero(is_far)
     stretches = ((ranks >= ranks[is_far].min(0)) & (ranks <= ranks[is_far].max(0))).mean(0)
     chance_of_crowding = x.shape[1] * n_far * stretches.min() ** (n_far - 1)
@@ -147,7 +152,8 @@ def _inputs_explain(x: np.ndarray, labels: np.ndarray, is_far: np.ndarray) -> bo
     sides = is_high.astype(int) - is_low.astype(int)
     _, neighbours = KDTree(ranks).query(ranks[is_far], k=PEAK_NEIGHBOURS + 1)  # Each row finds itself too.
     is_alike = (sides[neighbours] == sides[is_far, None]) & (neighbours != np.flatnonzero(is_far)[:, None])
-    # On a slope, a far row lies further along the ordinary labels' linear trend than any ordinary row.
+    # On a slope, a far row lies further along the ordinary labels' linear trend than any ordinary row, and its label
+    # is not too far out. The trend's direction is Σᵢ (input ranksᵢ − ½) · centred label rankᵢ, over the ordinary rows.
     centred_label_ranks = rankdata(labels[~is_far]) - (len(x) - n_far + 1) / 2
     trend = ranks @ ((ranks[~is_far] - 0.5).T @ centred_label_ranks)
     is_at_the_end = np.where(sides > 0, trend > trend[~is_far].max(), trend < trend[~is_far].min())[is_far]
@@ -174,7 +180,8 @@ def upper_cap(labels: np.ndarray, at_least: float = -np.inf) -> float:
     """Return the value at which to cap very high labels, so that they stay the highest but do not set the scale.
 
     A label is very high if a wide gap parts it from at least half of the distinct values. The cap is infinite if no
-    label is very high, and otherwise above `at_least`, which may be a requirement's bound or an aimed value.
+    label is very high, and otherwise above `at_least`, which may be a requirement's bound or an aimed value. It exceeds
+    the highest value below the gap by `CAP_MARGIN` times the range of the values below the gap.
     """
     values = np.unique(np.append(labels, at_least) if np.isfinite(at_least) else labels)
     # Entry i of each array below is about the gap between values i and i + 1.
@@ -197,7 +204,8 @@ def upper_cap(labels: np.ndarray, at_least: float = -np.inf) -> float:
 def mark_outstanding(values: np.ndarray) -> np.ndarray:
     """Mark the few highest values, (n,), if they exceed all the others by more than the others' whole range."""
     ordered = np.sort(values)
-    most_outstanding = max(len(values) // LABELS_PER_SLIP, 1)
-    highest = ordered[max(len(values) - 1 - most_outstanding, FEWEST_OTHERS - 1) :]
+    max_outstanding = max(len(values) // LABELS_PER_SLIP, 1)
+    # These are the values that may be outstanding, and the next below them. At least FEWEST_OTHERS stay ordinary.
+    highest = ordered[max(len(values) - 1 - max_outstanding, FEWEST_OTHERS - 1) :]
     is_wide_gap = np.diff(highest) > highest[:-1] - ordered[:1]
     return values >= highest[1:][is_wide_gap].min(initial=np.inf)

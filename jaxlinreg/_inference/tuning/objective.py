@@ -5,10 +5,11 @@ label at one row, counted as many times as the row's sample weight.
 
 The optimiser sees one flat vector, the *point*. Each trained number has an *offset* from its starting value, which is
 center + scales · point. A positive parameter is its starting value times exp(offset), and any other is that value plus
-its offset. So each round of a descent can begin at the origin, with scales that even out the curvatures.
+its offset. A descent goes in *rounds*, each of which begins at the origin, with new scales that even out the loss's
+curvatures (second derivatives).
 
 α and β are the prior precision and the noise precision, a *width* is a length scale, and a *warp* is a monotone map of
-the labels. Parameters are named by their paths, as in `parameters.py`.
+the labels. Parameters are named by their *paths* in the model, such as "basis.bases.0.width".
 """
 
 import math
@@ -36,7 +37,7 @@ from .starting import StartingPoint
 
 # A positive parameter stays within a factor of exp(_LOG_RANGE) of its start, which keeps a useless feature's α finite.
 _LOG_RANGE = 25.0
-# The curvature in a parameter is measured over a move of this size.
+# The curvature in a parameter is measured by moving each of its entries in the point by this much.
 _PROBE_STEP = 1e-3
 
 
@@ -140,7 +141,9 @@ class Objective:
     def preconditioned(self, gradient: Numbers, probed_gradients: Numbers) -> "Objective":
         """Return the objective with scales that leave no probed curvature above one.
 
-        The gradients are those at the origin and at the `probes`, in NumPy's arrays or in JAX's.
+        The gradients are those at the origin, (p,), and at the `probes`, (probes, p), in NumPy's arrays or in JAX's.
+        A parameter's curvature is |mean change of the gradient in its entries| / _PROBE_STEP, and the scale of those
+        entries is 1 / √max(curvature, 1).
         """
         xp = gradient.__array_namespace__()
         is_moved = self.probes() > 0
@@ -165,18 +168,18 @@ class Objective:
         positive = {"alpha", "beta"} | self._initial.declared_paths("positive")
         values = {}
         for path, offset in self._offsets(point).items():
-            start = jnp.asarray(leaves[path])
+            initial = jnp.asarray(leaves[path])
             if path in positive:
-                values[path] = start * jnp.exp(jnp.clip(offset, -_LOG_RANGE, _LOG_RANGE)).astype(start.dtype)
+                values[path] = initial * jnp.exp(jnp.clip(offset, -_LOG_RANGE, _LOG_RANGE)).astype(initial.dtype)
             else:
-                values[path] = start + offset.astype(start.dtype)
+                values[path] = initial + offset.astype(initial.dtype)
         return values
 
     def _log_prior(self, point: Array, moved: Tunable, dtype: np.dtype) -> Array:
         """Return the sum of the user's `log_prior` and the log prior of `width_spread`. Each is 0 if not given.
 
-        The second keeps each vector of widths near its given proportions. `moved` is the model and the warp at the
-        point.
+        The second is −½ Σⱼ ((offsetⱼ − mean offset) / spreadⱼ)² for each vector of widths, which keeps the vector near
+        its starting proportions. `moved` is the model and the warp at the point.
         """
         log_prior = jnp.zeros((), dtype)
         if self.settings.log_prior is not None:
@@ -251,7 +254,7 @@ class Objective:
             max_steps=self.settings.max_steps,
             gradient_tolerance=jnp.maximum(1e-5 / count, 100 * epsilon(count)),
             small_change=self.settings.tolerance / count,
-            # With this slope and a curvature of one nat, as a vague prior gives, only the tolerance is left to gain.
+            # With a slope g and a curvature of one nat, as a vague prior gives, g² / 2 = tolerance is left to gain.
             small_gradient=jnp.sqrt(2 * self.settings.tolerance) / count,
             absolute_error=jnp.maximum(jnp.maximum(1e-6 / count, rounding), 8 * epsilon(count)),
             relative_error=8 * epsilon(count),
@@ -271,6 +274,7 @@ def warp_labels(warp: Basis | None, data: LabelledRows, dtype: np.dtype, axes: A
     y = data.y.astype(dtype).reshape(len(weight), -1)
     # A row of weight 0 may hold anything, so it takes the labels of the first row that counts.
     y = jnp.where(weight[:, None] == 0, y[(weight != 0).argmax()], y)
+    # The warp is a basis with one input and one feature, which is the warped label.
     values, slopes = jax.jvp(
         lambda y: features_of(warp, y.reshape(-1, 1), dtype).reshape(y.shape), (y,), (jnp.ones_like(y),)
     )

@@ -66,7 +66,8 @@ def ridge_path(basis: BasisLike, x: ArrayLike, y: ArrayLike, ridges: ArrayLike) 
     basis = as_basis(basis)
     path, status = run_program(_ridge_path, (basis, ridges), (read_labelled_rows(basis, x, y, sample_weight=None),))
     status.report(remedy="leave the smallest values out of ridges=")
-    refuse_erased_labels(y, noise_variance=0.0)  # The noise is not estimated here, so it may be tiny.
+    # Raise if float32 rounds away the labels' variation. No noise is estimated here that could excuse the rounding.
+    refuse_erased_labels(y, noise_variance=0.0)
     return path
 
 
@@ -84,6 +85,7 @@ def _ridge_path(basis: Basis, ridges: Array, data: LabelledRows, *, axes: Axes) 
     ridges = ridges.astype(dtype)
     fits, fit_status = _fit_by_svd(axes, basis, ridges, data)
     status = Status.clean(dtype).flag(~(jnp.isfinite(ridges) & (ridges >= 0)).all(), Fault.SETTINGS).then(fit_status)
+    # `like_y` drops the axis of outputs if y has none.
     weights, rms_error, loo_error = status.poison([data.like_y(field) for field in fits])
     return RidgePath(ridges, weights, rms_error, loo_error, status.ok), status
 
@@ -91,11 +93,15 @@ def _ridge_path(basis: Basis, ridges: Array, data: LabelledRows, *, axes: Axes) 
 def _with_errors(
     basis: Basis, data: LabelledRows, weights: Array, leverages_of: Callable[[Array], Array], axes: Axes
 ) -> _RidgeFits:
-    """Return the weights with their errors, from one pass over the rows. leverages_of(Φ) has the shape (r, n)."""
+    """Return the weights with their errors, from one pass over the rows.
+
+    `weights` is (r, m, t). leverages_of(Φ) gives hᵢ = φᵢᵀ(ΦᵀΦ + λI)⁻¹φᵢ for each ridge and each row of a chunk, (r, n).
+    """
     dtype = weights.dtype
 
     def terms(chunk: LabelledRows, fresh: Array | None) -> Any:
         """Return the sums over a chunk's `fresh` (not yet counted) rows, and None, which flags no rows as bad."""
+        # A row's weight is 1, or 0 if it must not be counted. `squares` is (r, n, t).
         phi, y, row_weight = load_chunk(featurizer(basis, dtype), chunk, fresh, dtype)
         squares = row_weight[:, None] * jnp.square(y - dot(phi, weights))
         one_less_leverage = (1 - leverages_of(phi))[..., None]
@@ -114,13 +120,17 @@ def _with_errors(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _fit_by_svd(axes: Axes, basis: Basis, ridges: Array, data: LabelledRows) -> tuple[_RidgeFits, Status]:
-    """Fit every ridge from one decomposition of the rows, after compressing them to at most m equivalent rows."""
+    """Fit every ridge from one decomposition of the rows, after compressing them to at most m equivalent rows.
+
+    The compressed `rows` R and their labels z (`targets`) have RᵀR = ΦᵀΦ and Rᵀz = Φᵀy, so they give the same weights.
+    """
     m = count_features(basis, data.x, ridges.dtype)
     compressed = compress(featurizer(basis, ridges.dtype), data, m, ridges.dtype, axes)
     padding = ((0, m - len(compressed.rows)), (0, 0))
     rows = jnp.pad(compressed.rows, padding)
+    # For R = U diag(s) Vᵀ, these are s, Uᵀz and V.
     singular_values, projected_labels, vectors = svd_with_targets(rows, jnp.pad(compressed.targets, padding))
-    inverse_eigenvalues = 1 / (jnp.square(singular_values) + ridges[:, None])
+    inverse_eigenvalues = 1 / (jnp.square(singular_values) + ridges[:, None])  # 1 / (s² + λ), (r, m)
     weights = dot(vectors, (singular_values * inverse_eigenvalues)[..., None] * projected_labels)
 
     def leverages_of(phi: Array) -> Array:
@@ -129,12 +139,12 @@ def _fit_by_svd(axes: Axes, basis: Basis, ridges: Array, data: LabelledRows) -> 
     fits = _with_errors(basis, data, weights, leverages_of, axes)
 
     # With A = ΦᵀΦ + smallest ridge · I, feature j has the variance inflation (A⁻¹)ⱼⱼ · Aⱼⱼ. It does not depend on the
-    # columns' units, and gives the condition number. An error names the last column with nearly the most inflation.
+    # columns' units, and the square root of the largest stands for the condition number.
     variances = dot(jnp.square(vectors), inverse_eigenvalues[ridges.argmin()])
     inflation = variances * (squared_norms(rows.T) + ridges.min())
     inflation = jnp.where(jnp.isnan(inflation), jnp.inf, inflation)
     condition = jnp.sqrt(inflation.max())
-    # "Nearly" is within a factor of m². Reversing the mask makes argmax find the last such column.
+    # An error names the last column whose inflation is within a factor of m² of the largest.
     dependent_column = m - 1 - (inflation >= inflation.max() / m**2)[::-1].argmax()
     status = Status(compressed.status.fault, compressed.status.detail, condition)
     return fits, status.flag(condition * epsilon(rows) > MAX_RELATIVE_ERROR, Fault.DEPENDENT, dependent_column)
@@ -146,6 +156,7 @@ def _fit_by_svd_jvp(axes: Axes, primals: tuple[Any, ...], tangents: tuple[Any, .
 
     def fit_each_ridge(basis: Basis, ridges: Array, data: LabelledRows) -> _RidgeFits:
         def fit_one(ridge: Array) -> _RidgeFits:
+            # The solution's `mean` is the weights, and its `factor` R has RᵀR = ΦᵀΦ + λI. `whiten` gives ΦR⁻¹.
             solution, _, _ = solve_ridge(basis, ridge, data, axes)
 
             def leverages_of(phi: Array) -> Array:
