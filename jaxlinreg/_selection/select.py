@@ -10,7 +10,7 @@ of d inputs. A row is *eligible* if the caller's mask allows it. `work` is a rou
 sets how hard the compiler optimises, so `work=0` compiles fastest. `axes` names the mesh axes that split the rows.
 
 `is_staging()` is True under jit, grad or vmap. The `name` in `status.report` is the argument that an error blames for a
-bad input row outside the pool.
+bad input row outside the pool. A job's `representation` does what differs between a basis and a kernel.
 """
 
 import dataclasses
@@ -137,6 +137,7 @@ def select(
     selection = _select_from_array(job, x, per_row)
     if not is_staging():
         return selection
+    # The values are unchanged, but differentiating the scores in reverse mode raises an error with this message.
     scores = without_derivative(selection.scores, (job, x, per_row), SCORES_HAVE_NO_DERIVATIVE)
     return dataclasses.replace(selection, scores=scores)
 
@@ -166,29 +167,31 @@ def _pad_pool(job: SelectionJob, x: Array, per_row: PerRowArguments) -> _PaddedP
 def _score_array(job: SelectionJob, x: Array, per_row: PerRowArguments) -> Array:
     """Score a pool that is in memory, in one program."""
     padded_x, padded_per_row, n_real = _pad_pool(job, x, per_row)
-    job = job.method.simplify_job(job, padded_x)
-    # Scoring is one pass, which compiles quickly, so optimising it pays off sooner. `PASS_WEIGHT` says so.
+    job = job.method.simplify_job(job, padded_x)  # The result is the same, and may cost less.
+    # Scoring is one pass, which compiles quickly, so optimising it pays off sooner. The work is scaled up to match.
     work = PASS_WEIGHT * job.view.work(x)
     scores, status = run_program(_score_program, (job, n_real), (padded_x, padded_per_row), per_row=True, work=work)
     status.report(name="pending")
-    return first_rows(scores, len(x))
+    return first_rows(scores, len(x))  # This drops the padding.
 
 
 def _select_from_array(job: SelectionJob, x: Array, per_row: PerRowArguments) -> Selection:
     """Pick from a pool that is in memory, in one program or from the host."""
     work = job.representation.work(job, x)
     padded_x, padded_per_row, n_real = _pad_pool(job, x, per_row)
-    job = job.method.simplify_job(job, padded_x)
+    job = job.method.simplify_job(job, padded_x)  # The result is the same, and may cost less.
 
     def make_pool(space: FeatureSpace) -> Pool:
+        """Return the rows as a pool whose passes the host starts. `space` turns rows into features."""
         return HostDrivenPool(HeldPool(padded_x, space, n_real=n_real), work).with_cached_features()
 
     if is_staging() or is_sharded((job, padded_x, per_row)) or job.representation.is_small(job, padded_x):
-        if n_real is not None:
+        if n_real is not None:  # The pool is padded, so pad the belief too. A few more labels then need no new program.
             job = job.representation.with_room_for_labels(job)
         selection, status = run_program(_select_program, (job, n_real), (padded_x, padded_per_row), work=work)
     else:
         selection, status = _run_on_host(selection_of, job, padded_x, len(padded_x), padded_per_row, make_pool, n_real)
+    # Outside jit and vmap, this raises for any fault, cuts the arrays to the picks made, and lets the criterion warn.
     return deliver(job, per_row, selection, status)
 
 
@@ -244,8 +247,10 @@ def _run_on_host(
 ) -> T:
     """Run `solve`, which is `scores_of` or `selection_of`, from the host on the pool of n rows that `make_pool` makes.
 
-    `example_rows` have the shape and type of the pool's rows. `n_real` counts the rows before any padding.
+    `example_rows` have the shape and type of the pool's rows. `n_real` counts the rows before any padding. `prepare`
+    does the work on the criterion and the belief that needs only the example rows, and finds the feature map.
     """
+    # Programs are traced for the kind of processor that holds these arrays. `stage` reports the progress.
     with tracing_for(processor_of((job, example_rows))), stage("Picking", total=job.n_wanted):
         tick(done=0)  # This starts any progress bar.
         prepared = run_program(prepare, (job, example_rows), (), work=0)
@@ -280,4 +285,5 @@ def _select_program(
     # Picks have no derivative. Stopping the gradient here lets select sit inside a function that is differentiated.
     problem = _held_problem(*lax.stop_gradient((job, n_real, x, per_row)), axes)
     problem = dataclasses.replace(problem, pool=cast(HeldPool, problem.pool).with_cached_features())
+    # A small pool on one device is picked from directly, with no shortlist.
     return selection_of(problem, takes_whole_pool=not axes and job.representation.is_small(job, x))

@@ -1,7 +1,8 @@
 """Convert a caller's table to an array of n runs by a Space's d parameters.
 
 The array holds *numbers*: a numeric parameter's value, or a level's position in its list. `names` and `parameters`
-describe the d columns, and `table_name` is what messages call the table.
+describe the d columns, and `table_name` is what messages call the table. A `Levels` is a categorical parameter, and a
+`Range` is a numeric one between two ends.
 """
 
 import math
@@ -29,7 +30,8 @@ def read_numbers(table: Table, names: list[str], parameters: list[Parameter], ta
     runs = np.full((n_rows, len(names)), math.nan)
     for column, (name, parameter) in enumerate(zip(names, parameters, strict=True)):
         if name not in columns and parameter.count == 1:
-            runs[:, column] = parameter.at(shares=np.zeros(1))  # Every share of its range gives the one value.
+            # `at` gives the number at a fraction (share) of the way through the values. Here any share would do.
+            runs[:, column] = parameter.at(shares=np.zeros(1))
             continue
         # This makes an array of the column, in which even long integers stay exact.
         cells = exact_cells_of(columns[name] if name in columns else [None] * n_rows)
@@ -44,7 +46,9 @@ def read_numbers(table: Table, names: list[str], parameters: list[Parameter], ta
 def numbers_of_values(values: Sequence[Any], name: str, parameter: Parameter, table_name: str) -> np.ndarray:
     """Convert one parameter's values to numbers, with NaN for a missing value and −1 for a level that is not listed."""
     if not isinstance(parameter, Levels):
-        return numbers_in(np.array(values, object), name, table_name).astype(float)
+        return numbers_in(np.array(values, object), name, table_name).astype(float)  # This raises for text.
+    # Levels are matched as text, by `level_name`, so 3 matches 3.0. A missing value is spelt "" and named "None", so it
+    # counts as the level None if the parameter lists that.
     position_of = {level: float(position) for position, level in enumerate(parameter.names)}
 
     def number_of(value: object) -> float:

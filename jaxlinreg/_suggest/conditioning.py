@@ -15,7 +15,7 @@ from .surrogates import Surrogates
 
 
 def build_acquisition(problem: SuggestProblem, strategy: Strategy, surrogates: Surrogates) -> Acquisition:
-    """Return the acquisition to pick by, which has quick models where those will do."""
+    """Return the acquisition to pick by. Its models are quick ones, unless there are no `quick_settings` for it."""
     settings = quick_settings(problem, strategy, surrogates.settings)
     if settings is None:
         return build_exact_acquisition(problem, strategy, surrogates)
@@ -32,8 +32,10 @@ def build_exact_acquisition(problem: SuggestProblem, strategy: Strategy, surroga
 def _conditioned_acquisition(
     problem: SuggestProblem, strategy: Strategy, surrogates: Surrogates, settings: ModelSettings, has_exact_models: bool
 ) -> Acquisition:
-    """Condition and calibrate every model, all in one dtype, on as many labels as its Cholesky factor holds.
+    """Condition and calibrate every model, all in one dtype, and return the acquisition that holds them.
 
+    Each model is conditioned on a sample of its labelled rows, which is all of them unless they are too many to factor.
+    Calibration scales a process's variances, or sets a classifier's temperature, to match its leave-one-out errors.
     `has_exact_models` says whether the settings are those of the exact models.
     """
     tuned_models = [*surrogates.output_models, *surrogates.violation_models.values()]
@@ -46,13 +48,14 @@ def _conditioned_acquisition(
     fitted_outputs = tuple(fitted.pop(0).with_earlier_means(means) for means in surrogates.earlier_means)
     violation_models = {output: fitted.pop(0) for output in surrogates.violation_models}
     failure_model = fitted.pop(0) if fitted else None
-    # For a table of outputs, this joint belief carries their names, and which has the most left to learn.
+    # If y is (n, t), the template is a `Separate` of the outputs, which the acquisition keeps for their names and its
+    # `lead`: the output with the most left to learn at `pool_sample`, a sample of the encoded candidates.
     template = None
-    y_is_table = bool(problem.labels.shape)
+    y_is_table = bool(problem.labels.shape)  # That is the shape of one row of y: (t,) or ().
     if y_is_table:
         template = join_outputs(fitted_outputs, problem.labels.names, settings.preprocessing.pool_sample)
 
-    # "spread" means that the labels say nothing yet, and it sets aside any criterion that the caller gave.
+    # "spread" spreads the picks evenly while the labels say nothing, and sets aside any criterion that the caller gave.
     acquisition = Acquisition(
         strategy=strategy,
         goal=problem.goal,
@@ -68,5 +71,6 @@ def _conditioned_acquisition(
     )
     if acquisition.callers_criterion is None:
         return acquisition
-    # The caller's criterion may look at the belief and the rows, so it must get them in the caller's own terms.
+    # The caller's criterion may look at the belief and the rows. So the domain (the pool or the Space) makes the models
+    # take runs as the caller writes them, and not encoded.
     return problem.domain.with_callers_inputs(acquisition)

@@ -5,7 +5,9 @@ equal a bound of its *requirement* (from `require=`), a further model says where
 step also finds the runs that could be the *incumbent*, which is the best run so far.
 
 A label is *outstanding* if it is far better than all the rest, and a *slip* if it looks mistyped (see doubtful.py).
-*Earlier tasks* are related data sets, from `earlier=`.
+*Earlier tasks* are related data sets, from `earlier=`. An output's *aim* is "maximize", "minimize" or a value to hit,
+and a goal with some aim is a *search*. A run is *usable* if the model can use its inputs. A usable run is *labelled* if
+it did not fail, and *feasible* if it has a label for every aim and is known to satisfy every requirement.
 """
 
 import dataclasses
@@ -88,7 +90,8 @@ def tune_surrogates(problem: SuggestProblem, strategy: Strategy, settings: Model
 
     earlier_means = [part.earlier_means for part in parts]
     if strategy.criterion == "guided":
-        # With so few labels, the picks follow how well the earlier runs served the whole goal, and not one output.
+        # The earlier tasks guide the picks until there are more labels. Their runs get one label each, which is higher
+        # the better the run serves the whole goal, and its predictions take the place of those of one output.
         ranked_tasks = ranked_by_goal(goal, problem.earlier_tasks)
         earlier_means[goal.first_output] = fit_task_means(ranked_tasks, output=0, settings=settings, sign=1)
     return Surrogates(
@@ -115,11 +118,12 @@ def _tune_for_output(
 ) -> _OutputSurrogates:
     """Apply the policy on doubtful values to one output's labels, and tune its models.
 
-    In an output that a search is about, very bad labels are capped, but never those of `pareto_rows`, the runs on the
-    Pareto front. In any other output, slips are left out, unless the caller's criterion may be seeking them. If no run
-    has labels, the model is the prior.
+    If a search has an aim or a requirement for the output, very bad labels are capped, but never those of
+    `pareto_rows`, the runs on the Pareto front. Otherwise slips are left out, unless the caller's criterion may be
+    seeking them. If no run is labelled, the model is the prior. `is_outstanding` marks runs, (n,).
     """
     x, goal = problem.x, problem.goal
+    # The sign is 1 if a higher label is better, −1 if a lower one is, and otherwise 0.
     earlier_means = fit_task_means(problem.earlier_tasks, output, settings, goal.sign(output))
     output_settings = dataclasses.replace(settings, earlier_means=earlier_means)
     if not problem.is_labelled.any():
@@ -134,6 +138,7 @@ def _tune_for_output(
         capped = _cap_bad_labels(goal, output, labels, rows, pareto_rows)
         remarks = _remarks_on_caps(labels.columns[:, 0], capped, rows)
         labels = labels._replace(columns=capped[:, None])
+        # This suits the hyperprior and the bounds on the labels' warp to the aim.
         output_settings = settings_for_search(output_settings, strategy, goal.aims.get(output), capped[rows])
     elif not _may_seek_extremes(problem):
         rows = without_slips(x, labels, rows, settings.preprocessing.schema.categories)
@@ -148,7 +153,7 @@ def _tune_for_output(
 
 def _may_seek_extremes(problem: SuggestProblem) -> bool:
     """Say whether the caller gave a criterion that might seek the very labels that look mistyped."""
-    criterion = problem.callers_criterion
+    criterion = problem.callers_criterion  # `innermost` strips it of wrappers, such as `Constrained`.
     return criterion is not None and not isinstance(innermost(criterion), _CRITERIA_THAT_ONLY_LEARN)
 
 
@@ -170,6 +175,7 @@ def _cap_bad_labels(
     protected = protected[np.isfinite(protected)]
     high_is_bad = hits_a_number or aim == "minimize" or (aim is None and np.isfinite(bounds[1]))
     low_is_bad = hits_a_number or aim == "maximize" or (aim is None and np.isfinite(bounds[0]))
+    # `upper_cap` returns a cap above its second argument, or infinity if no label is very high.
     high = upper_cap(values[rows], protected.max(initial=-np.inf)) if high_is_bad else np.inf
     low = -upper_cap(-values[rows], -protected.min(initial=np.inf)) if low_is_bad else -np.inf
     return values.clip(low, high)
@@ -206,14 +212,15 @@ def _tune_violation_model(
 def _tune_auxiliary_model(settings: ModelSettings, x: np.ndarray, labels: np.ndarray, prior: Hyperprior) -> TunedModel:
     """Tune a default model, without warnings, on labels that step up by about 1 where something goes wrong."""
     settings = dataclasses.replace(settings, model="smooth", prior=prior)
-    with collecting(AssumptionWarning):
+    with collecting(AssumptionWarning):  # The collected warnings are dropped.
         return fit_hyperparameters(settings, x, labels[:, None], known_noise=np.zeros(len(x)))
 
 
 def _possible_incumbents(problem: SuggestProblem, is_outstanding: np.ndarray) -> np.ndarray:
     """Return the positions of the runs that might be the best, among those that the caller could adopt.
 
-    If some adoptable runs are outstanding (far better than all the rest), only those count.
+    A run is adoptable if it is feasible and reliable, and could be chosen again from the domain (the pool or the
+    Space). If some adoptable runs are outstanding, only those count. `best_rows` keeps the best if they are too many.
     """
     is_adoptable = problem.is_feasible & problem.domain.contains_past_runs(problem.x)
     is_adoptable &= _mark_reliable_runs(problem.x, problem.is_failed)

@@ -59,7 +59,8 @@ def _magnitudes(values: np.ndarray) -> np.ndarray:
     return np.abs(np.nan_to_num(values, posinf=0, neginf=0))
 
 
-def _mark_missing(values: np.ndarray) -> np.ndarray:
+def _fill_missing(values: np.ndarray) -> np.ndarray:
+    """Return the values as finite floats, with `_MISSING` for NaN, so that any two can be subtracted."""
     return np.nan_to_num(np.asarray(values, float), nan=_MISSING)
 
 
@@ -68,6 +69,7 @@ def _find_near_rows(rows: np.ndarray, runs: np.ndarray, tolerances: np.ndarray) 
     runs = np.asarray(runs, float)
     column_sizes = _magnitudes(np.concatenate([_sample_rows(rows), runs])).max(0)
     n_columns = len(column_sizes)
+    # Dividing by the sizes makes each column add about 1 at most to a projection, whatever its unit.
     direction = (1 + np.random.default_rng(0).random(n_columns)) / np.where(column_sizes > 0, column_sizes, 1)
 
     def project(values: np.ndarray) -> np.ndarray:
@@ -77,14 +79,15 @@ def _find_near_rows(rows: np.ndarray, runs: np.ndarray, tolerances: np.ndarray) 
     starts = range(0, len(rows), chunk_rows)
     projections = np.concatenate([project(rows[start : start + chunk_rows]) for start in starts])
     order = np.argsort(projections)
-    # The direction is positive, so this bounds the gap between the projections of a run and of any row near it.
+    # The direction is positive, so this bounds the gap between the projections of a run and of any row near it. The
+    # second term allows for rounding in the projections.
     reach = tolerances @ direction + _SAME_NUMBER * n_columns
     window_starts = projections[order].searchsorted(project(runs) - reach, "left")
     window_stops = projections[order].searchsorted(project(runs) + reach, "right")
-    runs = _mark_missing(runs)
+    runs = _fill_missing(runs)
     for run in np.flatnonzero(window_stops > window_starts).tolist():
         neighbours = np.sort(order[window_starts[run] : window_stops[run]])
-        differences = np.abs(_mark_missing(rows[neighbours]) - runs[run])
+        differences = np.abs(_fill_missing(rows[neighbours]) - runs[run])
         is_near = (differences <= tolerances[run]).all(1)
         if is_near.any():
             yield _NearRows(run, neighbours[is_near], differences[is_near])
@@ -123,7 +126,7 @@ def already_run(pool: Table, runs: Table) -> np.ndarray:
         schema = Schema.of(table, pool, categorical=categorical)
         pool = schema.encode(pool, "pool")
         runs = schema.encode(runs, "runs")
-        categorical_columns = schema.categories
+        categorical_columns = schema.categories  # their positions in the encoded rows
     pool_rows = pool if isinstance(pool, np.ndarray) else host_array(pool, "pool")
     run_rows = host_array(runs, "runs")
     if pool_rows.ndim != 2 or run_rows.shape[1:] != pool_rows.shape[1:]:
@@ -136,14 +139,15 @@ def _mark_repeats(pool: np.ndarray, runs: np.ndarray, categorical_columns: tuple
     is_repeat = np.zeros(len(pool), bool)
     if len(runs) == 0 or len(pool) == 0:
         return is_repeat
-    storage_error = max(np.finfo(array.dtype).eps if array.dtype.kind == "f" else 0 for array in (pool, runs))
+    storage_epsilon = max(np.finfo(array.dtype).eps if array.dtype.kind == "f" else 0 for array in (pool, runs))
     runs = np.unique(runs.astype(float), axis=0)
     sample = np.concatenate([np.asarray(_sample_rows(pool), float), runs])
     spans = np.ma.masked_invalid(sample).ptp(0).filled(0)
     sizes = _magnitudes(runs)
-    tolerances = np.maximum(rounding_tolerance(sizes, spans), 2 * storage_error * sizes)
+    tolerances = np.maximum(rounding_tolerance(sizes, spans), 2 * storage_epsilon * sizes)
     tolerances[:, list(categorical_columns)] = 0
     for run, rows, differences in _find_near_rows(pool, runs, tolerances):
+        # The nearest row has the least Σⱼ differenceⱼ / toleranceⱼ. Its copies are no farther in any column.
         nearest = (differences / np.where(tolerances[run] > 0, tolerances[run], 1)).sum(1).argmin()
         is_as_near = (differences <= differences[nearest] + _SAME_NUMBER * sizes[run]).all(1)
         is_repeat[rows[is_as_near]] = True
