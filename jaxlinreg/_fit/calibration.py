@@ -29,8 +29,8 @@ from .tuned_model import TunedModel
 
 #: A normal variable lies within this many deviations of its mean with a chance of 95%.
 NORMAL_95 = 1.959964
-# The temperature is chosen on a grid. So is the threshold, the mean at which a class has a probability of ½ where a
-# row may have several classes.
+# The temperature and the threshold are chosen on grids, each given as (first, last, count). The threshold applies if a
+# row may have several classes. It is the mean at which a class has a probability of ½.
 _TEMPERATURES = np.geomspace(*TEMPERATURE_GRID, dtype=np.float32)
 _THRESHOLDS = np.linspace(*THRESHOLD_GRID)
 
@@ -39,7 +39,7 @@ class LeftOutRows(NamedTuple):
     """Some labelled rows, with the error that each has when it is predicted without its own label.
 
     Attributes:
-        rows: the rows' positions, (m,).
+        rows: the rows' positions among all the labelled rows, (m,).
         errors: their labels minus those predictions, (m,) or (m, classes).
         variances: the variances that the model expects those errors to have, (m,).
     """
@@ -52,17 +52,18 @@ class LeftOutRows(NamedTuple):
 def variance_inflation(left_out: LeftOutRows, tuned: TunedModel) -> float:
     """Return what to multiply all variances by, so that 95% intervals cover 95% of the labels that are left out.
 
-    With few labels the factor is shrunk towards 1. The hyperparameters were tuned on those same labels, which makes
-    their errors look too small, so there is a further factor for that optimism. If the caller gave any known noise, the
-    result is at least 1.
+    With fewer than `CALIBRATING_ROWS` labels the factor is shrunk towards 1. The hyperparameters were tuned on those
+    same labels, which makes their errors look too small, so there is a further, empirical factor for that optimism. If
+    the caller gave any known noise, the result is at least 1.
     """
-    n = len(tuned.x)
+    n_labels = len(tuned.x)
     ratio = np.quantile(np.square(left_out.errors) / left_out.variances, 0.95) / NORMAL_95**2
     # A noise that the caller gave must not be scaled down.
     least_ratio = 1 if tuned.known_noise.any() else LEAST_ERROR_RATIO
     for_few_labels, for_fitted_widths = OPTIMISM
-    optimism = 1 + for_few_labels / min(n, PROCESS_ROWS) ** 0.5 + for_fitted_widths * tuned.n_fitted_widths / n
-    return float(max(ratio, least_ratio) ** min(n / CALIBRATING_ROWS, 1) * optimism)
+    n_capped = min(n_labels, PROCESS_ROWS)  # The cap is the most labels in the Cholesky factor of `suggest`.
+    optimism = 1 + for_few_labels / n_capped**0.5 + for_fitted_widths * tuned.n_fitted_widths / n_labels
+    return float(max(ratio, least_ratio) ** min(n_labels / CALIBRATING_ROWS, 1) * optimism)
 
 
 def pure_error_bound(x: np.ndarray, labels: np.ndarray, noise_scale: np.ndarray) -> float:
@@ -94,9 +95,12 @@ def with_temperature(
     """
     if classes.threshold is not None:
         return _with_temperature_and_threshold(classes, indicators, left_out_means)
-    # `doubts` is minus the lead of the true class's mean over the best wrong class's. The floor keeps the expected
-    # lead positive, since the temperature's logarithm is taken.
+    # A row's *lead*, which is minus its doubt, is its true class's mean less the best wrong class's. A new row is
+    # expected to have the fraction `NEW_CLASS_LEAD` of the labelled rows' median lead. The floor keeps that positive,
+    # since the temperature's logarithm is taken.
     expected_lead = NEW_CLASS_LEAD * max(float(np.median(-classes.doubts(indicators, fitted_means))), 1e-3)
+    # The prior centres on the T at which that lead over each wrong class gives the true class the probability
+    # p = `CLASS_RELIABILITY`. With c classes, that means lead / T = log((c − 1) p / (1 − p)).
     expected_log_odds = np.log(max(indicators.shape[1] - 1, 1) * CLASS_RELIABILITY / (1 - CLASS_RELIABILITY))
     prior_temperature = expected_lead / expected_log_odds
     # Once a class's only row is left out, the class cannot be predicted, so that row's error is ignored.
@@ -118,7 +122,8 @@ def _with_temperature_and_threshold(classes: Classes, indicators: np.ndarray, le
     edges = np.linspace(-1, 2, 301)
     means = (edges[1:] + edges[:-1]) / 2
     n_false, n_true = (np.histogram(left_out_means[indicators == value].clip(-1, 2), edges)[0] for value in (0, 1))
-    logits = (means - _THRESHOLDS[:, None, None]) / _TEMPERATURES[:, None]
+    logits = (means - _THRESHOLDS[:, None, None]) / _TEMPERATURES[:, None]  # (thresholds, temperatures, bins)
+    # A loss is a negative log likelihood, to which the two priors then add their negative log densities.
     losses = np.logaddexp(0, logits) @ n_false + np.logaddexp(0, -logits) @ n_true
     centre, scale = THRESHOLD_PRIOR
     threshold_penalties = np.square((_THRESHOLDS[:, None] - centre) / scale)

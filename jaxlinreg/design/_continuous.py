@@ -8,8 +8,9 @@ its *landmarks*, which are corners and midpoints.
 pass over the runs, and a *kicked* run is forced to move at random, to leave a local optimum.
 3. Projected gradient descent moves all the runs of the best few designs.
 
-A design has n runs (experiments) of d inputs. As in `_objective`, Z holds the runs' whitened features z, H is the
-information matrix, and G is the sensitivity matrix. The *loss* is −log of the design's efficiency, up to a constant. A
+A design has n runs (experiments) of d inputs. A run's *row* z is its features times a fixed whitening matrix. With the
+rows Z, the information matrix is H = F + ZᵀZ, where F is from the prior and any existing runs, and `covariance` is H⁻¹.
+The *loss* is −log of the design's efficiency, up to a constant, and a `Problem` takes points to rows, H and the loss. A
 *block* is a group of runs whose labels share an unknown shift, and `sizes` has each block's number of runs.
 """
 
@@ -202,12 +203,14 @@ def _sweep(
         places, z, is_run_kicked = run
         rows = WhitenedRows(z)
         state = ExchangeState.of(rows, objective, covariance)
-        # Offer 0 is where the run is now. The *forms* are the rows' products through H⁻¹ and G, which give the gains.
+        # Offer 0 is where the run is now. An offer's *gain* is the criterion's relative improvement, or −inf if H gets
+        # nearly singular. It depends on *forms* such as zᵀH⁻¹w, with w = z in `state.forms` and w = z[0] in `cross`.
         cross = state.cross_forms(rows, objective, z[0])
         gains = objective.exchange(state.forms, state.forms.at(0), cross, covariance).gain()
         # Staying is credited with `least_gain`, so that a move must gain more than rounding error.
         best = gains.at[0].set(least_gain(z)).argmax()
         choice = jnp.where(is_run_kicked & (gains[-1] > -jnp.inf), len(z) - 1, best)
+        # If the run moves, H gains the new row's zzᵀ and then loses the old row's.
         n_moved = (choice > 0).astype(z.dtype)
         covariance = covariance_after(covariance, z[choice], n_moved)
         return covariance_after(covariance, z[0], -n_moved), places[choice]
@@ -241,7 +244,8 @@ class _RefinementState(NamedTuple):
 def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Array]:
     """Move all of a design's runs by projected gradient descent, and return the best design seen and its loss.
 
-    The step sizes are Barzilai and Borwein's, as in the spectral projected gradient method.
+    The step sizes are Barzilai and Borwein's, as in the spectral projected gradient method. The geometry's `nearest`
+    projects onto the region, and its `longest_step` caps the step size so that the projection stays accurate.
 
     The L-BFGS drivers of `_linalg.minimise` cannot do this job. Most runs of a good design lie on the region's
     boundary, so every step must be projected. optax's L-BFGS takes no constraints. SciPy's takes only a box, and runs
@@ -280,7 +284,8 @@ def _refine(problem: Problem, region: Region, points: Array) -> tuple[Array, Arr
 def _loss_and_gradient(problem: Problem, points: Array) -> tuple[Array, Array]:
     """Return a design's loss, and its gradient in the points up to a constant factor, with 0 where not finite.
 
-    The gradient in the rows Z is −2ZG / trace(GH), so only the features need automatic differentiation.
+    The gradient in the rows Z is −2ZG / trace(GH), so only the features need automatic differentiation. The
+    *sensitivity matrix* G is H⁻¹ for the criterion det H, and H⁻¹BH⁻¹ for an A or I criterion, trace(BH⁻¹).
     """
     z, pull_back = jax.vjp(problem.run_rows, points)
     loss = problem.loss(problem.information(z))
