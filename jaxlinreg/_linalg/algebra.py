@@ -235,6 +235,7 @@ def condition_number(factor: Array) -> Array:
     scaled = factor / _column_lengths(factor)
 
     def inverse_iteration(_: Array, vector: Array) -> Array:
+        # The result's largest magnitude tends to the top eigenvalue of (RᵀR)⁻¹, which is 1 / (least singular value)².
         return solve_precision(scaled, vector / jnp.abs(vector).max())
 
     # This start has no pattern, so it is unlikely to be orthogonal to the vector sought, and it needs no random key.
@@ -247,12 +248,13 @@ def factor_status(factor: Array, condition: Array | None = None, converged: Arra
     """Return a status with a fault if a factor has overflowed, or is singular to the working precision.
 
     If it is singular, the fault names the column that is closest to a linear combination of the columns before it.
-    `condition` is the factor's condition number, if that is known already. `converged` is False if the repeated
-    Cholesky that made the factor never became accurate, and the factor then counts as singular.
+    `condition` is the factor's condition number, if that is known already. `converged` is False if the factor came
+    from an iteration (`repeated_cholesky`) that never became accurate, and the factor then counts as singular.
     """
     factor = lax.stop_gradient(factor)
     if condition is None:
         condition = condition_number(factor)
+    # Each of these is the sine of the angle between a column and the span of the columns before it.
     relative_pivots = jnp.nan_to_num(jnp.diagonal(factor) / _column_lengths(factor))
     is_singular = (condition * epsilon(factor) > MAX_RELATIVE_ERROR) | ~jnp.asarray(converged)
     status = Status(fault=jnp.int32(Fault.NONE), detail=jnp.int32(0), condition=condition)

@@ -90,8 +90,8 @@ def clamped_variance(variance: Array, prior_variance: Array) -> Array:
 def expansion_in_tiles(kernel: PreparedKernel, rows: Embedded, centers: Embedded, dual: Array, n_used: Array) -> Array:
     """Return kernel(rows, centers) · dual, taking a tile of `TILE` centres at a time.
 
-    The centres must fill whole tiles. Tiles after the first `n_used` centres are skipped, and dual weights after those
-    must be zero.
+    The centres are any rows that carry dual weights, and must fill whole tiles. Tiles after the first `n_used` centres
+    are skipped, and dual weights after those must be zero.
     """
 
     def add_tile(tile_number: Array, total: Array) -> Array:
@@ -106,7 +106,8 @@ class PosteriorKernel:
     """The covariance of a Gaussian process given its observed rows. Its length is its number of slots.
 
     Attributes:
-        prior: the kernel k.
+        prior: the kernel k. Its `variances` include any *nugget*, a variance that is independent even between equal
+            rows, and its `between(a, b)` omits that. Its `matrix` is `between` with `variances` on the diagonal.
         inverse_alpha: the multiple of k that is the prior covariance, which is 1 / model.alpha.
         rows: the observed rows, embedded, or None if there are no slots.
         sqrt_precision: the diagonal of W½, (slots,).
@@ -206,7 +207,7 @@ class PosteriorKernel:
         return self._apply_to_whitened(with_every_column, self.prior_with_slots(rows))
 
     def times_and_whitened_columns(self, rows: Embedded, dual: Array) -> tuple[Array, Array]:
-        """Return `times`, for dual weights of the first slots, and the whitened rows as columns, (slots, n).
+        """Return `times`, and the whitened rows as columns, (slots, n). Slots past the end of `dual` get zero weight.
 
         With few slots and many rows, that layout is much quicker, because the long axis is then the contiguous one.
         It evaluates k(observed, rows), in which one NaN row could spoil all the others, so every row must be valid.
@@ -257,7 +258,7 @@ class PosteriorKernel:
     def covariance(self, rows: Embedded) -> tuple[Array, Array]:
         """Return the latent covariance in two parts: a matrix, (n, n), and a vector to add to its diagonal, (n,).
 
-        The vector is variance that is independent between rows, even equal ones, such as a kernel's nugget.
+        The vector is the kernel's nugget / α, which the matrix omits.
         """
         prior = self.prior.between(rows, rows)
         if self.is_tiled:
@@ -311,9 +312,9 @@ class PosteriorKernel:
         )
 
     def _schur_complement(self, rows: Embedded, sqrt_precision: Array) -> tuple[Array, Array]:
-        """Return B for new rows, with this posterior covariance times α in place of K, (n, n).
+        """Return I + W½(K − ZZᵀ)W½, (n, n), and W½Z, (n, slots), with the W½, K and whitened rows Z of new rows.
 
-        The second result is the new rows, whitened and times their `sqrt_precision`, (n, slots).
+        The first is the new rows' B, given the observed rows.
         """
         scaled_prior = self.prior.matrix(rows) * sqrt_precision * sqrt_precision[:, None]
         matrix = scaled_prior + jnp.eye(len(sqrt_precision), dtype=sqrt_precision.dtype)
@@ -330,7 +331,8 @@ class PosteriorKernel:
     def extended(self, rows: Embedded, sqrt_precision: Array, start: Array) -> tuple[Self, Status]:
         """Observe more rows, in the unused slots from `start` on. If there are no slots, make one for each row.
 
-        The factor gains a block of columns: the whitened new rows, and below them the factor of the Schur complement.
+        R becomes [R, U; 0, C], where C is the factor of the first result of `_schur_complement`, and Uᵀ is its second.
+        Any inverse becomes [R⁻¹, −R⁻¹UC⁻¹; 0, C⁻¹].
         """
         if self.rows is None:
             factor = self.factor_for(rows, sqrt_precision)
@@ -338,6 +340,7 @@ class PosteriorKernel:
             return grown, self._check_pivots(rows, sqrt_precision, jnp.diagonal(factor))
         matrix, whitened = self._schur_complement(rows, sqrt_precision)
         corner = cholesky_of_symmetric(matrix)
+        # `write_rows(buffer, block, start)` returns the buffer with the block in place of its rows from `start` on.
         grown = replace(
             self,
             rows=jax.tree.map(functools.partial(write_rows, slot=start), self.rows, rows),

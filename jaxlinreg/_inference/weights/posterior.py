@@ -27,7 +27,8 @@ class LowRankRows(NamedTuple):
 
     Attributes:
         alpha: the prior precision of each weight, (m,).
-        rows: the features of each labelled row divided by its noise's standard deviation, and then zeros as padding.
+        rows: the features of each labelled row divided by its noise's standard deviation, and then rows of zeros as
+            padding, (slots, m).
         n_used: how many of the rows are not padding.
     """
 
@@ -54,11 +55,11 @@ class Posterior(KeepsPrecision):
     mean: Array
     factor: Array
     ok: Array
-    # This is the mean's rounding error, as in Kahan summation. Without it, many small updates would be lost.
+    # The unrounded mean is mean + _remainder, as in Kahan summation. Without it, many small updates would be lost.
     _remainder: Array = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        assign(self, _remainder=_zeros_like(self.mean))
+        assign(self, _remainder=_zeros_like(self.mean))  # `assign` sets a field although the class is frozen.
 
     if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any attribute.
 
@@ -68,6 +69,7 @@ class Posterior(KeepsPrecision):
             if name != "factor" or low_rank is None:
                 raise AttributeError(f"'Posterior' object has no attribute {name!r}")
             with precision_for(self):  # This turns float64 on if the model needs it.
+                # This runs `factor_of_rows` under jit. `work` is a rough count of its operations.
                 return run_program(factor_of_rows, (low_rank.alpha, low_rank.rows), (), work=len(self.mean) ** 3)
 
     def __repr__(self) -> str:
@@ -83,7 +85,7 @@ class Posterior(KeepsPrecision):
         return (self.model,)
 
     def to_weights(self, centers: Table | None = None) -> "Posterior":
-        """Return this posterior, which is over weights already."""
+        """Return this posterior, which is over weights already. Only a Process uses `centers`."""
         return self
 
     @property
@@ -118,5 +120,5 @@ def low_rank_rows_of(belief: Posterior) -> LowRankRows | None:
 
 
 def low_rank_posterior(model: Model, mean: Array, low_rank: LowRankRows, ok: Array) -> Posterior:
-    """Return a posterior that holds its precision in the low-rank form."""
+    """Return a posterior that holds its precision in the low-rank form. Its `factor` field is left unset."""
     return build_unchecked(Posterior, model=model, mean=mean, ok=ok, _remainder=_zeros_like(mean), _observed=low_rank)
