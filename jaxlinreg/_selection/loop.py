@@ -4,9 +4,10 @@ In each *round* a method adds picks that are certain to be the greedy ones. The 
 picks use up, and goes on while more picks are wanted and some row can still be picked. `axes` names the mesh axes that
 split the rows among devices.
 
-An *eligible* row is one that the caller's mask allows. It is *free* until a pick or its group's quota uses it up, and a
-free row is *open* if its cost fits the remaining budget. `rows` holds the rows' indices, costs, noise scales and
-groups, and not their inputs. `pool.call(f, ...)` runs f as a compiled program, and supplies `axes`.
+An *eligible* row is one that the caller's mask allows. It is *free* until it is picked (unless repeats are allowed) or
+its group reaches its *quota*, the most picks from one group. A free row is *open* if its cost fits the remaining
+budget. `rows` holds the rows' indices, costs, noise scales and groups, and not their inputs. `pool.call(f, ...)` runs f
+as a compiled program, and supplies `axes`.
 """
 
 from collections.abc import Callable
@@ -60,9 +61,12 @@ def before_first_round(
     *,
     axes: Axes,
 ) -> tuple[Picks, Status, Array]:
-    """Return the empty record of picks, the first fault of the two statuses, and whether a first pick can be made."""
+    """Return the empty record of picks, the first fault of the two statuses, and whether a first pick can be made.
+
+    `limits` has the number of picks that are wanted, and any budget and quota.
+    """
     status = problem_status.then(method_status)
-    working_dtype = status.condition.dtype
+    working_dtype = status.condition.dtype  # A status holds a condition number, in the dtype of the work it checked.
     picks = Picks.empty(limits, working_dtype)
     return picks, status, can_pick(picks, rows, eligible, status, axes=axes)
 

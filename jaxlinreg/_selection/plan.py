@@ -24,7 +24,7 @@ T = TypeVar("T")
 DENSE_ROWS = 4096
 #: Up to this many picks from such a pool compute only the rows of that covariance that they read.
 FEW_PICKS = 16
-#: Buffers that are written or read a block at a time have this many rows to spare.
+#: Buffers have this many rows to spare, so that a block can be written or read whole even near the end.
 SPARE_ROWS = 128
 #: A shortlist that proposes picks grows with the pool, but only up to this many entries.
 PROPOSING_ENTRIES = 2**23
@@ -38,13 +38,14 @@ class BlockPlan:
 
     Attributes:
         has_counted_loops: whether a block runs a fixed number of steps, of which the surplus ones do nothing.
-            A GPU then need not wait for the CPU to say whether to go on.
+            A GPU then need not wait for the CPU to say whether to go on. It is True only in an accelerator's plan.
         block_size: the most picks in a block.
         innermost_entries: about how many entries the innermost shortlist has.
         shortlist_entries: the most entries of a shortlist between the innermost and the pool. With 0 there is none.
-        product_sizes: the numbers of picks by which one matrix product can lower the rows' variances, in rising order.
-            A product is compiled for each.
-        proposing_share: the fraction of a large pool that `AOptimal` or `IOptimal` proposes picks from.
+        product_sizes: the values of k, in rising order, for which the product ΦU is compiled. It lowers the variances
+            of rows with the features Φ by k picks at once, whose downdates are the columns of U, (m, k).
+        proposing_share: the fraction of a large pool that `AOptimal` or `IOptimal` proposes picks from. With 0
+            the shortlist has its least size (see `proposing_size`).
         takes_whole_pool: whether the pool is so small that every shortlist holds all its rows.
     """
 
@@ -104,7 +105,10 @@ class BlockPlan:
         return dataclasses.replace(self, block_size=256 if self.has_counted_loops else 128)
 
     def two_products(self, rows: Array, first: Array, second: Array) -> tuple[Array, Array]:
-        """Return rows · first and rows · second, as two fused sums, or on a CPU as one product if `rows` is large."""
+        """Return rows @ first and rows @ second, each (n,), for two vectors, (m,).
+
+        They are sums that the compiler can fuse, or on a CPU one matrix product if `rows` is large.
+        """
         if self.has_counted_loops or rows.size <= _CACHED_ENTRIES:
             return (rows * first).sum(1), (rows * second).sum(1)
         both = dot(rows, jnp.stack([first, second], axis=1))

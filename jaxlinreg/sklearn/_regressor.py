@@ -1,4 +1,8 @@
-"""The regressor, which fits a basis by `BasisRegression`, and any other model by `jaxlinreg.fit`."""
+"""The regressor, which fits a basis by `BasisRegression`, and any other model by `jaxlinreg.fit`.
+
+It inherits the handling of inputs. `_learn_inputs` checks X and records its columns, and `_check_inputs` checks a later
+X against that record. The record includes `_schema`, a table's names and levels, which is None for a matrix of numbers.
+"""
 
 from collections.abc import Callable
 from typing import Any, Self, cast
@@ -69,7 +73,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
         """Tune the hyperparameters, and then condition on the rows. `sample_weight` counts repeats of a row."""
-        with self._in_dtype():
+        with self._in_dtype():  # This turns JAX's float64 on or off, to match `dtype`.
             labels = self._check_labels(y, self.dtype, several_may_have_gaps=True)
             model = self._model_for_fit()
             if model is None:
@@ -164,6 +168,7 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
     def _fit_basis(self, X: ArrayLike, labels: np.ndarray, weight: np.ndarray) -> "jlr.Posterior | jlr.Separate":
         """Return the posterior of a regression on the basis. If X is a table, the posterior reads tables too."""
         basis_reads_tables = getattr(self.basis, "input_schema", None) is not None
+        # A data frame of numbers becomes a plain matrix, unless the basis reads columns by name.
         x = self._learn_inputs(X, needs_names=basis_reads_tables)
         # A Model turns a plain function into a Basis.
         basis = default_basis(self._schema) if self.basis is None else jlr.Model(cast(Basis, self.basis)).basis
@@ -183,10 +188,10 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
 
     def _store(self, belief: "jlr.Posterior | jlr.Process | jlr.Separate") -> Self:
         """Set `posterior_` and the attributes that are read from it, and return the estimator."""
-        self.posterior_ = with_numpy_arrays(belief)
+        self.posterior_ = with_numpy_arrays(belief)  # NumPy's arrays stay float64 through pickling.
         models = [posterior.model for posterior in self._posteriors]
         is_callers_model = isinstance(self.basis, jlr.Model) or isinstance(self.kernel, jlr.Model)
-        # Unless the caller wrote the Model, the last entry of α is the one that the ordinary features share.
+        # Unless the caller wrote the Model, `alpha_` is only α's last entry, since any intercept's entry comes first.
         alphas = [model.alpha if is_callers_model else np.ravel(model.alpha)[-1] for model in models]
         self.alpha_ = _by_output(alphas)
         self.beta_ = _by_output([model.beta for model in models])

@@ -1,8 +1,8 @@
 """Choose the code, or number, that stands for each level of a categorical column in an array of inputs.
 
-A *level* is one of the column's distinct values, held as the string that `spelling` gives. Codes must stay distinct in
-float32. If all the levels are numbers that can be codes, each level is its own code, so that a plain array of those
-numbers means the same as a data frame of them.
+A *level* is one of the column's distinct values, held as a string. A float's `spelling` is its `str` without any final
+".0". Codes must stay distinct in float32. If all the levels are numbers that can be codes, each level is its own code,
+so that a plain array of those numbers means the same as a data frame of them.
 """
 
 import math
@@ -17,7 +17,7 @@ _LARGEST_CODE = 2**24
 
 
 def level_value(level: str, otherwise: float = math.nan) -> float:
-    """Return the finite number whose canonical spelling is `level`, or `otherwise` if there is none.
+    """Return the finite number whose spelling is exactly `level`, or `otherwise` if there is none.
 
     So "7" gives 7.0, but "Na", "007" and "1e3" all give `otherwise`.
     """
@@ -53,7 +53,7 @@ def default_codes(levels: Sequence[str]) -> Sequence[float]:
 
 
 def unseen_code(codes: Sequence[float]) -> float:
-    """Return the code of a level that a column does not list: −1, or the next whole number below that is free."""
+    """Return the code of a level that a column does not list: the first of −1, −2, … that is not in `codes`."""
     return float(np.setdiff1d(-np.arange(1, len(codes) + 2), codes).max())
 
 

@@ -319,7 +319,7 @@ class Table:
         return np.array(levels, object)[positions]
 
     def block_of_each_row(self, key: str) -> np.ndarray:
-        """Return each row's level (its group), (n,), or `NO_BLOCK` if the cell is empty or the column absent."""
+        """Return each row's block, which is its level, (n,), or `NO_BLOCK` for an empty cell or an absent column."""
         if key not in self.columns:
             return np.full(len(self), NO_BLOCK, object)
         positions, cells = self.factorise(key)
