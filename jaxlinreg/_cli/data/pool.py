@@ -1,7 +1,8 @@
 """Prepare a table of candidates as `suggest`'s pool: find the eligible rows, their costs and their groups.
 
 A *pick* is a chosen candidate. *Encoded* inputs are the numeric array that the model reads, with a code for each level.
-A candidate is *eligible* if it satisfies the constraints, and is not skipped as a repeat or as an outlier.
+A candidate is *eligible* if it satisfies the constraints (--where, --forbid, --nonzero and --mixture), and is not
+skipped as a repeat or as an outlier.
 """
 
 import argparse
@@ -26,7 +27,7 @@ def pool_arguments(
         table: the candidates.
         pool: their encoded inputs, (n, d).
         started: the encoded inputs of the runs that are finished or pending, (runs, d).
-        inputs: what the d inputs are.
+        inputs: what the d inputs are. Its `sources` holds the table's column that each comes from.
         options: the flags.
     """
     is_eligible = _mark_eligible(table, pool, started, inputs, options)
@@ -74,10 +75,10 @@ def _mark_eligible(
             say(f"Skipping {is_repeat.sum():,} candidates that are already run or pending, to within rounding.")
             is_eligible &= ~is_repeat
     if options.skip_outliers:
-        quantities = _quantities_in(pool, inputs)
-        is_outlier = is_eligible & jlr.diagnostics.outliers(quantities)
-        # A gap that --fill-missing accepts does not make its row an outlier.
-        is_outlier[is_outlier] = ~np.isnan(quantities[is_outlier]).any(1)
+        numeric = _numeric_inputs(pool, inputs)
+        is_outlier = is_eligible & jlr.diagnostics.outliers(numeric)
+        # `outliers` marks every row with a NaN. Here that is an empty cell that --fill-missing accepts, so it stays.
+        is_outlier[is_outlier] = ~np.isnan(numeric[is_outlier]).any(1)
         say(f"Skipping {is_outlier.sum():,} outliers.")
         is_eligible &= ~is_outlier
     n_needed = 1 if options.repeats or options.budget is not None else options.k
@@ -89,13 +90,13 @@ def _mark_eligible(
     return is_eligible
 
 
-def _quantities_in(pool: np.ndarray, inputs: ModelInputs) -> np.ndarray:
+def _numeric_inputs(pool: np.ndarray, inputs: ModelInputs) -> np.ndarray:
     """Return the pool's numeric inputs, in which a row can be an outlier, or a column of zeros if it has none."""
-    is_quantity = [column.is_quantity for column in inputs.sources]
-    if all(is_quantity):  # A pool on disk is not copied.
+    is_numeric = [column.is_quantity for column in inputs.sources]
+    if all(is_numeric):  # A pool on disk is not copied.
         return pool
-    if any(is_quantity):
-        return pool[:, is_quantity]
+    if any(is_numeric):
+        return pool[:, is_numeric]
     return np.zeros((len(pool), 1))
 
 
@@ -104,11 +105,12 @@ def _warn_of_unshared_levels(
 ) -> None:
     """Warn of each categorical column in which the eligible candidates and the started runs have no level in common.
 
-    A column of sequences, whose `reader` is "sequence" and not None, is exempt.
+    A column of sequences is exempt, although each of its sites is a categorical input.
     """
-    for position in inputs.levels:
+    for position in inputs.levels:  # Its keys are the positions of the categorical inputs.
         column = inputs.sources[position]
-        if column.reader is None and not np.isin(pool[is_eligible, position], started[:, position]).any():
+        is_plain_column = column.reader is None  # It was named by neither --sequence nor --smiles.
+        if is_plain_column and not np.isin(pool[is_eligible, position], started[:, position]).any():
             say(
                 f"warning: No candidate shares a level of {column.name!r} with the runs, so they say "
                 "nothing of it. For molecules or sequences, pass --smiles or --sequence with its name."

@@ -1,7 +1,8 @@
 """Read the measured columns (responses) of past runs, and what the flags say about them.
 
-A result is NaN where its cell is empty, and infinite where the run failed. With --classify, it is the position of the
-run's class in a list of the classes. Columns are known by their keys (tidied, case-folded names).
+A *result* is a run's value of a response. It is NaN where its cell is empty, and infinite where the run failed. With
+--classify, it is the position of the run's class in a list of the classes. Columns are known by their keys (tidied,
+case-folded names). `table.find` turns a name or a key into the key, and raises if the table lacks that column.
 """
 
 import argparse
@@ -31,7 +32,7 @@ def read_results(
     log: bool = False,
     classes: Sequence[str] = (),
 ) -> np.ndarray:
-    """Return one response's results as they were measured, (n,), and tell the user which rows have none.
+    """Return one response's results, (n,), with no logarithm taken, and tell the user which rows have none.
 
     With --classify, each result is the position of the row's class in `classes`, as a float.
 
@@ -43,14 +44,15 @@ def read_results(
         log: whether the response is on a log scale, and so must be above zero.
         classes: the list of classes, for --classify.
     """
-    words = _read_result_words(options)  # the number that each word of --read-as and --failed stands for
+    value_of_word = _read_result_words(options)
     if options.classify:
         position_of = {name: float(position) for position, name in enumerate(classes)}
         results = np.array([position_of.get(name, np.nan) for name in _class_of_each_row(table, key)])
     else:
-        results = table.numbers(table.find(key), may_be_empty=True, is_input=False, words=words)
-        if "" in words:  # A column that is stored as numbers has no words, but may have empty cells.
-            results = np.where(table.is_empty(table.find(key)), words[""], results)
+        results = table.numbers(table.find(key), may_be_empty=True, is_input=False, words=value_of_word)
+        # --failed "" gives empty cells a value. `numbers` applies that only in a column that is stored as text.
+        if "" in value_of_word:
+            results = np.where(table.is_empty(table.find(key)), value_of_word[""], results)
     if log:
         check_positive(table, key, results)
     for is_lacking, meaning in ((np.isnan(results), about_empty), (np.isinf(results), "those runs failed")):
@@ -75,7 +77,7 @@ def read_deviations(table: Table, name: str) -> np.ndarray:
 
 
 def read_label_ranges(options: argparse.Namespace, keys: list[str]) -> dict[str, tuple[float, float]]:
-    """Return the (low, high) that --label-range gives to any of these responses, as measured. An omitted end is ±∞."""
+    """Return each --label-range as (low, high) by its response's key, with no logarithm taken. An open end is ±∞."""
     pairs = []
     for text in getattr(options, "label_range", ()):
         match = re.fullmatch(rf"(?:(.+)=)?\s*({NUMBER})?\s*:\s*({NUMBER})?\s*", text)
@@ -84,8 +86,8 @@ def read_label_ranges(options: argparse.Namespace, keys: list[str]) -> dict[str,
         high = float(high_text) if high_text else np.inf
         if not (low_text or high_text) or not low < high:
             raise UserError(f"Expected --label-range LOW:HIGH or RESULT=LOW:HIGH, with LOW < HIGH; got {text!r}.")
-        is_unclear = key_of(name) not in keys if name else len(keys) > 1
-        if options.classify or is_unclear:
+        names_no_response = (key_of(name) not in keys) if name else (len(keys) > 1)
+        if options.classify or names_no_response:
             raise UserError(f"--label-range {text} must name one of the measured quantities, as in yield=0:100.")
         pairs.append((key_of(name) if name else keys[0], (low, high)))
     return one_value_each("--label-range", pairs)
@@ -105,13 +107,14 @@ def _read_result_words(options: argparse.Namespace) -> dict[str, float]:
 
 def _class_of_each_row(table: Table, key: str) -> list[str]:
     """Return each row's class, or "" if it has none yet. Raise at a fraction, or at classes differing only in case."""
-    class_of_row, names = table.factorise_levels(table.find(key), may_be_empty=True)
+    # Row i has the class names[position_of_row[i]].
+    position_of_row, names = table.factorise_levels(table.find(key), may_be_empty=True)
     first_spellings: dict[str, str] = {}
     for position, name in enumerate(names):
-        place = table.place(int((class_of_row == position).argmax()), key)
+        place = table.place(int((position_of_row == position).argmax()), key)
         first_spelling = first_spellings.setdefault(name.casefold(), name)
         if first_spelling != name:
             raise UserError(f"{place}: {name!r} differs from {first_spelling!r} only in case. Correct one.")
         if re.fullmatch(r"-?[0-9]*\.[0-9]+", name):
             raise UserError(f"{place}: {name!r} is a quantity, and not a class. Name its column with --target.")
-    return [names[position] for position in class_of_row]
+    return [names[position] for position in position_of_row]

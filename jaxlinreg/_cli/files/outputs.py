@@ -1,8 +1,8 @@
 """Guard the files that a command writes, so that a failure leaves no partial output and no user's file is lost.
 
 Tables, pictures and reports go to scratch files, which are renamed when the command succeeds. A pipe or a device is
-written directly. A model's path is checked here, but `jlr.save` puts it in place at once, atomically. So the model is
-kept even if its summary then cannot be printed, as when a pipe closes early.
+written directly. A model's path is checked here, but `jlr.save` puts the file in place at once, atomically. So the
+model is kept even if its summary then cannot be printed, as when a pipe closes early.
 
 Without --force, a file is replaced only if it is empty, if it would not change, or if a model replaces a model or a
 report replaces a report. An *output* or an *input* here is a file. `options.output` is only the one that -o names.
@@ -49,8 +49,8 @@ class Outputs:
             raise UserError(f"Expected a .csv, .tsv or .xlsx file after -o; got {options.output!r}.")
         output_paths = [Path(path) for path in (options.output, options.plot, report_path) if path]
         _check_destinations(output_paths, _input_paths(options))
-        for path, is_ours in ((model_path, _holds_a_model), (report_path, _holds_a_report)):
-            if path and self._is_guarded(Path(path)) and not is_ours(Path(path)):
+        for path, holds_same_kind in ((model_path, _holds_a_model), (report_path, _holds_a_report)):
+            if path and self._is_guarded(Path(path)) and not holds_same_kind(Path(path)):
                 raise _overwrite_error(Path(path))
         # These two have just been checked, so `file` need not compare their contents.
         self._replaceable = {model_path, report_path}

@@ -1,7 +1,7 @@
 """Refuse a table that closes with rows such as Mean and SD, which would otherwise be fitted as runs.
 
-A *caption* is a cell such as "Mean" that labels a summary row. A `key` is a column's tidied, case-folded name,
-and `key_of` puts a caption in the same form. The least numbers of rows that the checks ask for are empirical.
+A *caption* is a cell such as "Mean" that names a summary row. `tidy` normalises a text's spaces and Unicode form, and
+`key_of` folds its case too. A `key` is a column's name in that form. Each check's minimum number of rows is empirical.
 """
 
 import re
@@ -36,8 +36,8 @@ def refuse_summary_rows(table: Table) -> None:
 def _refuse_words_after_numbered_runs(table: Table, key: str) -> None:
     """Raise if a column gives each run a number of its own, such as 7 or R7, and then has a summary's caption.
 
-    An unknown word counts as a caption too, if the column ends in a word, and either the runs have plain numbers or the
-    first word's row holds the means of the columns.
+    An unknown word counts as a caption too, if the column ends in a word, and either the runs' names are digits alone
+    or the first row after the runs holds the means of the columns.
     """
     cells = table.columns[key]
     closing_rows = range(max(len(table) - _CLOSING_ROWS, 0), len(table))
@@ -54,9 +54,9 @@ def _refuse_words_after_numbered_runs(table: Table, key: str) -> None:
     for row in word_rows:
         if re.search(rf"\b({_SUMMARY_WORD})\b|^(min|max)(imum)?\W*$", key_of(cells[row])):
             raise _summary_error(table, row, key)
-    # The word may be in another language. It is suspect below plain numbers, or beside the means of the columns.
-    are_plain_numbers = all(map(str.isdecimal, run_names))
-    if word_rows[-1] == len(table) - 1 and (are_plain_numbers or _count_summaries(table, n_runs, np.mean) > 1):
+    # The word may be in another language. It is suspect below digits alone, or beside the means of the columns.
+    are_only_digits = all(map(str.isdecimal, run_names))
+    if word_rows[-1] == len(table) - 1 and (are_only_digits or _count_matching_columns(table, n_runs, np.mean) > 1):
         raise UserError(
             f"{table.place(n_runs, key)}: {tidy(cells[n_runs])!r} follows numbered rows. If it is a summary, "
             "remove it. If it is a run, give it a number too."
@@ -66,7 +66,7 @@ def _refuse_words_after_numbered_runs(table: Table, key: str) -> None:
 def _refuse_totals(table: Table) -> None:
     """Raise if the last row's numbers are the totals of their columns, whether or not the row has a caption."""
     # One column may add up by chance, so it takes two.
-    if len(table) > 4 and _count_summaries(table, len(table) - 1, np.sum) > 1:
+    if len(table) > 4 and _count_matching_columns(table, len(table) - 1, np.sum) > 1:
         raise UserError(
             f"{table.path}, row {len(table)}: each number is the total of its column. If it is a summary, remove it. "
             "If it is a run, move it further up."
@@ -81,6 +81,7 @@ def _refuse_captioned_rows(table: Table) -> None:
     """
     n_ambiguous = 0
     for row in reversed(range(len(table))[-_CLOSING_ROWS:]):
+        # This is the column of the row's first filled cell, or "" if it has none.
         key = next((key for key, cells in table.columns.items() if str(cells[row]).strip()), "")
         if key not in table.columns or not table.is_text(key):
             return
@@ -101,14 +102,15 @@ def _occurs_once(table: Table, key: str, cell: str) -> bool:
     return bool((table.columns[key] == cell).sum() == 1)
 
 
-def _count_summaries(table: Table, row: int, summarise: Callable[[np.ndarray], float]) -> int:
-    """Count a row's numbers that equal `summarise` of the column above them, to about four significant digits.
+def _count_matching_columns(table: Table, row: int, summarise: Callable[[np.ndarray], float]) -> int:
+    """Count the columns whose number in this row equals `summarise` of those above, to about four significant digits.
 
     Return 0 if any of the row's numbers differs. A number that also occurs above, or whose column is constant, may
     agree by chance, so it is not counted.
     """
     count = 0
     for key, cells in table.columns.items():
+        # The text of a whole column is parsed only if this cell is a number.
         if table.is_text(key) and table.plain_number(tidy(cells[row])) is None:
             continue
         numbers = table.numbers_or_nan(key)
