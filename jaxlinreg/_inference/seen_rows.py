@@ -2,7 +2,8 @@
 
 Here the *held* rows are those that the belief has seen, and the *new* rows are those that the caller passes. A
 replicate has the inputs of a held row but a fresh label, so labels are compared as well as inputs. The tests are
-heuristic, and can miss an overlap. α and β are the model's prior precision and noise precision.
+heuristic, and can miss an overlap. A *residual* is a label less the prior's mean and any added mean, which is how a
+process holds its labels. There are t outputs.
 """
 
 from collections import Counter, defaultdict
@@ -90,7 +91,7 @@ def _are_copies(held: Sequence[Hashable], new: Sequence[Hashable]) -> bool:
 
 
 def _residuals(process: Process, data: LabelledRows) -> np.ndarray:
-    """Return the labels less the prior's mean and any added mean, (n, t), rounded as the process would hold them."""
+    """Return the new rows' residuals, (n, t), rounded as the process would hold them."""
     view = FunctionSpace.of(process)
     observed, _ = view.compute_observations(pad_labelled_rows(data, view), work=view.work(data.x))
     return np.asarray(observed.residuals)[: len(data.x)].reshape(len(data.x), -1)
@@ -101,7 +102,7 @@ def _counted_rows(data: LabelledRows) -> np.ndarray:
     return np.arange(len(data.x)) if data.weight is None else np.flatnonzero(on_host(data.weight))
 
 
-def _matched(residual: np.ndarray, held: np.ndarray | None, rounding: np.ndarray) -> tuple[float, ...]:
+def _snapped_to_held(residual: np.ndarray, held: np.ndarray | None, rounding: np.ndarray) -> tuple[float, ...]:
     """Return the nearest of the held residuals, (k, t), if it is within `rounding`, and otherwise `residual`, (t,)."""
     if held is not None:
         nearest = held[np.abs(held - residual).max(1).argmin()]
@@ -113,27 +114,32 @@ def _matched(residual: np.ndarray, held: np.ndarray | None, rounding: np.ndarray
 def _holds_rows(process: Process, data: LabelledRows) -> bool:
     """Say whether the new rows are mostly copies of the process's held rows, in both inputs and labels."""
     observed = process._observed
-    held_x, new_x = _input_keys(observed.x, data.x)
+    held_keys, new_keys = _input_keys(observed.x, data.x)
     # A slot of padding has a `sqrt_precision` of zero.
     held_rows = np.flatnonzero(np.asarray(observed.sqrt_precision))
     new_rows = _counted_rows(data)
-    if not _mostly_shared([held_x[row] for row in held_rows], [new_x[row] for row in new_rows]):
+    if not _mostly_shared([held_keys[row] for row in held_rows], [new_keys[row] for row in new_rows]):
         return False
-    held_y = np.asarray(observed.residuals).reshape(len(held_x), -1)
-    new_y = _residuals(process, data)
+    held_residuals = np.asarray(observed.residuals).reshape(len(held_keys), -1)
+    new_residuals = _residuals(process, data)
     # The two sets of residuals may have been rounded in different floating types.
-    labels = on_host(data.y).reshape(new_y.shape)
-    epsilon = max(np.finfo(array.dtype).eps for array in (held_y, new_y, labels) if array.dtype.kind == "f")
-    rounding = 2 * epsilon * (np.abs(labels) + np.abs(new_y))
-    held = [(held_x[row], tuple(held_y[row].tolist())) for row in held_rows]
-    rows_at: defaultdict[bytes, list[int]] = defaultdict(list)
+    labels = on_host(data.y).reshape(new_residuals.shape)
+    arrays = (held_residuals, new_residuals, labels)
+    epsilon = max(np.finfo(array.dtype).eps for array in arrays if array.dtype.kind == "f")
+    rounding = 2 * epsilon * (np.abs(labels) + np.abs(new_residuals))
+    rows_by_key: defaultdict[bytes, list[int]] = defaultdict(list)
     for row in held_rows.tolist():
-        rows_at[held_x[row]].append(row)
-    held_at = {key: held_y[rows] for key, rows in rows_at.items()}
-    new = [(new_x[row], _matched(new_y[row], held_at.get(new_x[row]), rounding[row])) for row in new_rows]
+        rows_by_key[held_keys[row]].append(row)
+    residuals_by_key = {key: held_residuals[rows] for key, rows in rows_by_key.items()}
+    # Each row becomes a pair (key, residuals), so that a copy of a held row is equal to it.
+    held = [(held_keys[row], tuple(held_residuals[row].tolist())) for row in held_rows]
+    new = [
+        (new_keys[row], _snapped_to_held(new_residuals[row], residuals_by_key.get(new_keys[row]), rounding[row]))
+        for row in new_rows
+    ]
     # Replicates of counts or classes often have equal labels. But one input with a different label shows fresh data.
     only_held, only_new = Counter(held) - Counter(new), Counter(new) - Counter(held)
-    has_fresh_labels = not {x for x, _ in only_held}.isdisjoint(x for x, _ in only_new)
+    has_fresh_labels = not {key for key, _ in only_held}.isdisjoint(key for key, _ in only_new)
     return not has_fresh_labels and _are_copies(held, new)
 
 
@@ -141,26 +147,26 @@ def _added_mean_holds_rows(process: Process, data: LabelledRows) -> bool:
     """Say whether these are the rows of the process's added mean.
 
     The *added mean* is kernel(·, rows) · dual weights, which a process has if its labels were too many to factor. It
-    keeps the rows' inputs and dual weights, but not their labels. However, label − posterior mean = dual weight × α/β,
-    to the solver's tolerance, so residuals can be compared.
+    keeps the rows' inputs and dual weights, but not their labels. However, (K + (α/β) I) dual = labels − prior mean,
+    for the rows' kernel matrix K. So each row's residual is dual × α/β, to the solver's tolerance.
     """
     added_mean = process._added_mean
     if added_mean is None:
         return False
-    held_x, new_x = _input_keys(added_mean.x, data.x)
+    held_keys, new_keys = _input_keys(added_mean.x, data.x)
     new_rows = _counted_rows(data)
-    if not _are_copies(held_x, [new_x[row] for row in new_rows]):
+    if not _are_copies(held_keys, [new_keys[row] for row in new_rows]):
         return False
     alpha, beta = float(process.model.alpha), float(process.model.beta)
     held_residuals = defaultdict(list)
-    for key, dual in zip(held_x, np.asarray(added_mean.dual), strict=True):
+    for key, dual in zip(held_keys, np.asarray(added_mean.dual), strict=True):
         held_residuals[key].append(np.atleast_1d(dual) * alpha / beta)
     residuals = _residuals(process, data)
     # Each new label is compared with the nearest held label at the same inputs.
     gaps = [
-        np.abs(held_residuals[new_x[row]] - residuals[row]).max(1).min()
+        np.abs(held_residuals[new_keys[row]] - residuals[row]).max(1).min()
         for row in new_rows
-        if new_x[row] in held_residuals
+        if new_keys[row] in held_residuals
     ]
     return bool(np.median(gaps) < _SAME_LABEL_GAP * beta**-0.5)
 

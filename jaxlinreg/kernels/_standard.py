@@ -1,9 +1,12 @@
 """The standard covariance functions, and `Composed`, which applies a kernel to the features of a basis.
 
 Each is a `TwoStepKernel`: `_embed` does the work that depends on one row alone, `_between` gives the covariance of
-embedded rows, and `_variances` gives the variance of each. `_random_features` gives complex features whose products
-average to the kernel, for drawing functions, with phases measured from the embedded row `origin`. Inputs have n rows
-and d columns.
+embedded rows, and `_variances` gives the variance of each. Inputs have n rows and d columns, and r is the distance
+between two rows in widths. `matern` takes r², and with nu=inf is the Gaussian kernel exp(−r²/2).
+
+For drawing functions, `_random_features` gives m complex features ψ, (n, m), with E[ψⱼ(a) conj ψⱼ(b)] = k(a, b). Its
+`request` holds their random key, m and dtype, and phases are measured from the embedded row `origin`.
+`fourier_features` gives those of the mixture E[exp(−s² r²/2)] over random *scales* s. `GAUSSIAN` stands for s = 1.
 """
 
 import math
@@ -40,7 +43,7 @@ class _Stationary(_Correlation):
 
     width: Array
 
-    # `tune` trains the width by default, in log space, and treats it as a length scale.
+    # These name the fields that `tune` moves in log space, that it trains by default, and that are length scales.
     positive: ClassVar[tuple[str, ...]] = ("width",)
     tuned: ClassVar[tuple[str, ...]] = ("width",)
     widths: ClassVar[tuple[str, ...]] = ("width",)
@@ -109,7 +112,7 @@ class RationalQuadratic(_Stationary):
         return matern(2 * shape * jnp.log1p(self._squared_distances(a, b) / (2 * shape)), nu=math.inf)
 
     def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
-        """Return the Fourier features of Gaussian kernels whose squared inverse widths have a gamma distribution."""
+        """Return Fourier features with the scales s = √g, where g ~ Gamma(shape) has a mean of 1."""
         for_scales, for_waves = request.split(2)
         scales = gamma_scales(for_scales, self.shape.astype(request.dtype), power=0.5)
         return fourier_features(for_waves, a, origin, self.width, scales)
@@ -152,7 +155,7 @@ class Matern(_Stationary):
         return matern(mixed_squared_distances(a, b, jnp.asarray(self.width), self.categorical), self.nu)
 
     def _random_features(self, request: FeatureRequest, a: Array, origin: Array) -> Array:
-        """Return the Fourier features of Gaussian kernels whose squared widths have a gamma distribution."""
+        """Return Fourier features with the scales s = 1/√g, where g ~ Gamma(nu) has a mean of 1."""
         for_scales, for_waves = request.split(2)
         scales = GAUSSIAN
         if self.nu < math.inf:
@@ -166,7 +169,8 @@ class Periodic(_Correlation):
 
     k(a, b) = exp(−2 Σⱼ sin²(π (aⱼ − bⱼ) / periodⱼ) / widthⱼ²).
 
-    For seasonality in one column, call its `on`. If the pattern drifts, multiply it by a `Matern`.
+    For seasonality in one column, restrict it to that column with `on`. If the pattern drifts, multiply it by a
+    `Matern`.
 
     Args:
         period: a scalar or one per input, (d,). `tune` refines it, but must start near the true period.

@@ -2,8 +2,12 @@
 
 Both go in rounds. A round measures the objective's curvatures, scales the parameters to match, and descends. A
 curvature may grow greatly on the way, which in float32 stalls the descent. So a round that stalls is followed by
-another from where it stopped, up to `_MOST_ROUNDS`, if there are parameters to rescale. A *point* is the flat vector
-that the optimiser moves, and a *probe* is a point at which a curvature is measured (see `objective.py`).
+another from where it stopped, up to `_MOST_ROUNDS`, if there are parameters to rescale.
+
+The optimiser moves a flat vector, the *point*. The parameters' offsets from their starting values (in logarithms, for
+positive ones) are objective.center + objective.scales · point. Each round starts at the *origin*, the point of zeros.
+A *probe* is a point a small step from the origin in one parameter. `preconditioned` sets the scales from the gradients
+at the probes, and `centered_at` moves the origin to a point and resets the scales to 1.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -45,11 +49,11 @@ class TuningOutcome(NamedTuple):
     status: Status
 
 
-@checking_once()  # The values that a user's function captures cannot change during the descent.
+@checking_once()  # The values that a user's function captures cannot change during the descent, so one check will do.
 def descend_from_the_host(objective: Objective, data: LabelledRows, work: float) -> TuningOutcome:
     """Minimise the objective by SciPy's L-BFGS-B, so that only the objective and its gradient are compiled.
 
-    `work` is a rough count of arithmetic operations, from which `run_program` decides how hard to optimise.
+    `work` is a rough count of arithmetic operations, from which `run_program` decides how much the compiler optimises.
     """
 
     def evaluate(point: np.ndarray) -> tuple[Iterate, Evaluation]:
@@ -61,12 +65,12 @@ def descend_from_the_host(objective: Objective, data: LabelledRows, work: float)
     for _ in range(_MOST_ROUNDS):
         start, at_start = evaluate(objective.origin())
         status, stopping = jax.tree.map(np.asarray, (at_start.status, at_start.stopping))
-        stopping = stopping._replace(max_steps=stopping.max_steps - steps)
+        stopping = stopping._replace(max_steps=stopping.max_steps - steps)  # The rounds share one limit on steps.
         at_probes = map(evaluate, objective.probes()) if stopping.max_steps else ()
         probed_gradients = [iterate.gradient for iterate, _ in at_probes]
         if probed_gradients:
             objective = objective.preconditioned(start.gradient, np.stack(probed_gradients))
-            start = start._replace(gradient=start.gradient * objective.scales)
+            start = start._replace(gradient=start.gradient * objective.scales)  # This is the chain rule.
         descent, at_best = minimise_by_scipy(evaluate, (start, at_start), stopping)
         steps += descent.steps
         converged = descent.has_converged(stopping)
@@ -82,7 +86,7 @@ class _TuningRounds(NamedTuple):
 
     Attributes:
         n_rounds: how many rounds are done.
-        center: the parameters' offsets from the start, at the best point.
+        center: the parameters' offsets at the best point, which is the next round's origin.
         loss: the objective's value there.
         converged: whether the last round converged.
         steps: the number of steps in all the rounds.
@@ -105,12 +109,12 @@ def descend_in_a_program(
     A caller's optimizer sets its step sizes itself, so it gets one round and no scaling.
     """
     origin = jnp.asarray(objective.origin())
-    points = jnp.vstack([origin, objective.probes()]) if optimizer is None else origin[None]
-    has_probes = len(points) > 1
+    origin_and_probes = jnp.vstack([origin, objective.probes()]) if optimizer is None else origin[None]
+    has_probes = len(origin_and_probes) > 1
 
     def next_round(done: _TuningRounds) -> _TuningRounds:
         centred = replace(objective, center=done.center)
-        evaluations = lax.map(lambda point: centred.evaluate(point, data, axes=axes), points)
+        evaluations = lax.map(lambda point: centred.evaluate(point, data, axes=axes), origin_and_probes)
         at_start = jax.tree.map(lambda stacked: stacked[0], evaluations)
         scaled = centred.preconditioned(at_start.gradient, evaluations.gradient[1:]) if has_probes else centred
         start = Iterate(origin, at_start.value, at_start.gradient * scaled.scales)
