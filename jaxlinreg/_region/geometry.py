@@ -28,7 +28,7 @@ from .._runtime.types import ArrayLike
 SPREAD_POINTS = 4096
 #: `moves` offers each point this many places for each input.
 MOVES_PER_INPUT = 4
-# This is the size of the three-level grid of eight inputs. A polytope has its centre as one more landmark.
+# This is the size of the grid {0, ½, 1}⁸. A polytope has its centre as one more landmark.
 _MAX_LANDMARKS = 3**8
 _HIT_AND_RUN_STEPS = 40
 _PROJECTION_STEPS = 60
@@ -51,14 +51,14 @@ class Cube:
         return points.clip(0, 1)
 
     def moves(self, points: Array, uniforms: Array) -> Array:
-        """Return copies of the points, (n, d), with one input set to 0, ½, 1 or a random level: (n, 4d, d).
+        """Return copies of the points, (n, d), with one input set to 0, ½, 1 or a random value: (n, 4d, d).
 
-        The random levels are the first d columns of `uniforms`, (n, 4d).
+        The random values are the first d columns of `uniforms`, (n, 4d).
         """
         n, d = points.shape
-        fixed_levels = jnp.array([[0], [0.5], [1]], points.dtype)
-        levels = jnp.concatenate([jnp.broadcast_to(fixed_levels, (n, 3, d)), uniforms[:, None, :d]], axis=1)
-        places = jnp.where(jnp.eye(d, dtype=bool), levels[:, :, None, :], points[:, None, None, :])
+        grid_values = jnp.array([[0], [0.5], [1]], points.dtype)
+        values = jnp.concatenate([jnp.broadcast_to(grid_values, (n, 3, d)), uniforms[:, None, :d]], axis=1)
+        places = jnp.where(jnp.eye(d, dtype=bool), values[:, :, None, :], points[:, None, None, :])
         return places.reshape(n, MOVES_PER_INPUT * d, d)
 
 
@@ -74,7 +74,7 @@ def _spread_in_cube(d: int, use_sobol: bool) -> np.ndarray:
 
 
 def _landmarks_of_cube(d: int) -> np.ndarray:
-    """Return the grid with levels 0, ½ and 1. For over 8 inputs, return a sample of it that favours 0 and 1."""
+    """Return the grid {0, ½, 1}ᵈ. For over 8 inputs, return a sample of it that favours 0 and 1."""
     if 3**d <= _MAX_LANDMARKS:
         return np.indices((3,) * d).reshape(d, -1).T / 2
     return np.random.RandomState(0).choice(3, (_MAX_LANDMARKS, d), p=[0.4, 0.2, 0.4]) / 2
@@ -168,7 +168,14 @@ class _Inequalities(NamedTuple):
 def build_polytope(
     bounds: np.ndarray, limits: tuple[ArrayLike, ArrayLike] | None, mixture: Sequence[int], total: float
 ) -> Polytope:
-    """Build the polytope of `Region`'s arguments by linear programming, outside jit. Raise if it is empty."""
+    """Build a region's polytope by linear programming, outside jit. Raise if it is empty.
+
+    Args:
+        bounds: each input's low and high, (d, 2). All the arguments are in the inputs' own units.
+        limits: (a, b) for a·x ≤ b, with shapes (l, d) and (l,), or None.
+        mixture: the positions of the inputs that must sum to `total`, which may be none.
+        total: their sum.
+    """
     from scipy.linalg import null_space  # only a region with limits pays for importing these
     from scipy.optimize import linprog
 

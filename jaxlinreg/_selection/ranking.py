@@ -55,6 +55,7 @@ class BestRow:
     def of(cls, ranks: Array, ids: Array, axes: Axes = ()) -> "BestRow":
         """Find the best of the rows with these ranks and these indices, over all the devices along `axes`."""
         best = max_over_devices(ranks.max(), axes)
+        # NO_ROW exceeds every index, so the minimum ignores the rows that do not tie.
         return cls(best, min_over_devices(jnp.where(at_least(ranks, best), ids, NO_ROW).min(), axes))
 
     @classmethod
@@ -103,7 +104,11 @@ def _gaps_to_best(ranks: Array) -> Array:
 
 
 def _smallest_by_bisection(gaps: Array, positions: Array, size: int) -> Array:
-    """Return the positions of the `size` smallest gaps, to within 1%, by finding their threshold one bit at a time."""
+    """Return the positions of the `size` smallest gaps, to within 1%.
+
+    A gap's *key* is its leading bits. The threshold is the greatest key that has fewer than `size` keys below it, and
+    is found one bit at a time, from the highest.
+    """
     keys = (lax.bitcast_convert_type(gaps, jnp.int32) >> (31 - _KEY_BITS)).astype(jnp.int16)
 
     def settle_bit(bit: Array, threshold: Array) -> Array:
@@ -114,11 +119,11 @@ def _smallest_by_bisection(gaps: Array, positions: Array, size: int) -> Array:
     # Every row below the threshold is taken, and the first rows that equal it fill the remaining places.
     is_below = keys < threshold
     is_equal = keys == threshold
-    n_below, n_equal = jnp.cumsum(jnp.stack([is_below, is_equal]), axis=1, dtype=jnp.int32)
-    n_remaining = size - n_below[-1]
-    is_taken = is_below | (is_equal & (n_equal <= n_remaining))
+    below_so_far, equal_so_far = jnp.cumsum(jnp.stack([is_below, is_equal]), axis=1, dtype=jnp.int32)
+    n_remaining = size - below_so_far[-1]
+    is_taken = is_below | (is_equal & (equal_so_far <= n_remaining))
     # A row that is not taken gets a slot out of bounds, where the write is dropped.
-    slots = jnp.where(is_taken, n_below + jnp.minimum(n_equal, n_remaining) - 1, size)
+    slots = jnp.where(is_taken, below_so_far + jnp.minimum(equal_so_far, n_remaining) - 1, size)
     return jnp.zeros(size, jnp.int32).at[slots].set(positions, mode="drop")
 
 
@@ -135,7 +140,7 @@ class ProposingShortlist(NamedTuple):
         positions: where its s rows are in this device's part of the pool, (s,).
         rows: those rows' indices, costs, noise scales and groups.
         free: which of those rows are free, (s,).
-        free_outside: which of the pool's n rows are free and are not on the shortlist, (n,).
+        free_outside: which of this device's n rows are free and are not on the shortlist, (n,).
     """
 
     positions: Array
@@ -145,6 +150,6 @@ class ProposingShortlist(NamedTuple):
 
     @classmethod
     def of(cls, ranks: Array, rows: RowAttributes, free: Array, size: int) -> "ProposingShortlist":
-        """Draw the shortlist of about the `size` best rows."""
+        """Draw a `shortlist` of up to `size` rows. The other arguments cover all n rows on this device."""
         positions = shortlist(ranks, size)
         return cls(positions, rows_at(rows, positions), free[positions], free.at[positions].set(False))

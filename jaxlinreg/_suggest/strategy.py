@@ -4,10 +4,11 @@ import dataclasses
 
 from .._fit.constants import SHORTLIST_ROWS
 
-#: These are the values of `learn_by=`.
+#: These are the criteria that a caller may name in `suggest(learn_by=)`. Each can be a Strategy's `criterion`.
 LEARNING_CRITERIA = ("i-optimal", "variance", "d-optimal", "a-optimal", "coverage")
 
-# For each field of a Strategy, these are its names and the words that they print as. Any other name is the caller's.
+# For four fields of a Strategy, these are the values that `suggest` may choose, and the words that they print as. Any
+# other value was asked for by the caller.
 _DESCRIPTIONS = {
     "scale": {
         "as given": "the labels as they are",

@@ -1,4 +1,8 @@
-"""The classifier, which is `jaxlinreg.fit` with `classes=True`, and then `jaxlinreg.classify`."""
+"""The classifier, which is `jaxlinreg.fit` with `classes=True`, and then `jaxlinreg.classify`.
+
+From `BayesianEstimator`, `_learn_inputs` records X's columns on the estimator, and `_check_inputs` raises unless X has
+those columns. Both return X in the form that the library takes. Inside `_in_dtype`, JAX computes in `self.dtype`.
+"""
 
 from typing import Any, Self
 
@@ -53,6 +57,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
             x, model = self._learn_inputs(X), self._model_for_fit()
 
             def fit_output(output_labels: np.ndarray) -> Any:
+                # NumPy's arrays stay float64 through pickling, whatever JAX's setting is then.
                 return with_numpy_arrays(jlr.fit(x, output_labels, model=model, classes=True))
 
             self.classes_: Any
@@ -114,7 +119,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         belief = self.posterior_
         if self._has_several_outputs:
             with self._in_dtype():
-                belief = max(belief, key=lambda output: float(_doubt(jlr.classify(output, pool)).mean()))
+                belief = max(self.posterior_, key=lambda output: float(_doubt(jlr.classify(output, pool)).mean()))
         return self._select(belief, pool, k, pending, **{"criterion": _UnsureClass(), **options})
 
     @property
@@ -132,7 +137,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         return self.kernel
 
     def _check_classes(self, y: ArrayLike) -> np.ndarray:
-        """Return the labels, (n,) or (n, t) with t > 1. Raise if they are quantities."""
+        """Return the labels, (n,) or (n, t) with t > 1. Raise if they are continuous values, and not classes."""
         labels = self._check_labels(y, dtype=None)
         if labels.shape[1:] == (1,):
             labels = column_or_1d(labels, warn=True)
@@ -193,7 +198,7 @@ class _UnsureClass(Criterion):
 
 
 def _doubt(classified: "jlr.Classified") -> jax.Array:
-    """Return one minus each row's margin, (n,), which is the gap between its two likeliest classes' probabilities.
+    """Return 1 − margin for each row, (n,). The margin is the gap between its two likeliest classes' probabilities.
 
     In a multi-label task, each class competes with its own absence, and the row's least margin counts.
     """

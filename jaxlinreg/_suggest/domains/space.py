@@ -1,7 +1,8 @@
 """This module picks runs of a Space, by making a pool of its runs and selecting from that.
 
-A space that can be listed is its own pool. Otherwise an optimisation (a *search*) gets its pool from an evolution
-strategy, and any other aim gets it from a Sobol sequence. A *pending* run is one whose label has not come yet.
+A space that can be listed is its own pool. Otherwise a *search*, which seeks the best label, gets its pool from an
+evolution strategy, and any other aim gets it from a Sobol sequence. An `Acquisition` holds the conditioned models (each
+a `FittedOutput`), and makes the criterion that picks go by.
 
 Arrays called `runs` hold a Space's runs as its `Rules` do: (n, parameters), with a code for each level and NaN for a
 parameter that is absent. A model takes them *encoded*, with no NaN, and with each number in one of three forms:
@@ -47,12 +48,14 @@ from .pool import PoolDomain
 
 
 class SpaceDomain:
-    """A Space, as a `Domain`.
+    """A Space, as a `Domain`: the candidates that `suggest` picks among. That protocol fixes the methods' arguments.
 
     Attributes:
         rules: the Space's parameters and constraints.
         k: the number of picks.
         model_takes_shares: whether the model is tuned on shares, as opposed to values and their logarithms.
+        dtype: the floating type of shares.
+        seed: the seed of the Sobol sequence and of the samples, which does not depend on the runs so far.
         schema: the schema of the encoded runs. It has no column names.
         past: the past runs.
         pending: the pending runs.
@@ -121,15 +124,19 @@ class SpaceDomain:
 
     def adapted_model(self, model: Model, schema: Schema) -> Model:
         """Return the caller's model, changed to take encoded runs. The argument `schema` names their columns."""
-        # The model is given encoded runs, and is wrapped later to read tables. So it needs only the columns' names.
+        # The kernel's column names become positions. Levels are left out, since the model is given encoded runs.
         model = with_columns_resolved(model, Schema(schema.names, levels=[None] * len(schema.names)))
         if model._mean_function is None:
             return model
         # The kernel sees the logarithm of a log range, but a mean such as a physical law is written for the values.
+        # So the mean is wrapped to undo the logarithms first.
         return with_parts_wrapped(model, prior_mean=accepting_logs(model._mean_function, self.rules))
 
     def summary(self) -> PoolSummary:
-        """Return a summary of random runs. Their seed is fixed, or the model could change and recompile by chance."""
+        """Return random encoded runs and their extent, which set the model's scales.
+
+        Their seed is fixed, or the model could change and recompile by chance.
+        """
         rng = np.random.default_rng(self.seed)
         if self.rules.every_run is None:
             sample = self.rules.sample(SPACE_SAMPLE_ROWS, rng)
@@ -137,7 +144,8 @@ class SpaceDomain:
             sample = rng.permutation(self.rules.every_run)
         x = self.encode(np.resize(sample, (SPACE_SAMPLE_ROWS, sample.shape[1])))
         if self.model_takes_shares and len(self.past):
-            # Where a space was narrowed after the first runs, the model's scales must span those too.
+            # Where a space was narrowed after the first runs, the model's scales must span those too. So the
+            # numeric shares are stretched from [0, 1] to [low, high].
             low, high = np.quantile(self.encode(self.past), SPANNED_QUANTILES, axis=0)
             low, high = np.minimum(low, 0), np.maximum(high, 1)
             x = np.where(self.rules.is_level, x, low + (high - low) * x).astype(x.dtype)
@@ -152,7 +160,10 @@ class SpaceDomain:
         return self.rules.as_dicts(self.past[row, None])[0]
 
     def with_callers_inputs(self, acquisition: Acquisition) -> Acquisition:
-        """Return the acquisition with models that take tables of the parameters' values. They are conditioned again."""
+        """Return the acquisition with models that take tables of the parameters' values.
+
+        They are conditioned again, on the past runs, or on a sample if those are too many for a Cholesky factor.
+        """
         past_values = as_values(self.rules, self.past)
         positions = {row.tobytes(): position for position, row in enumerate(self.encode(self.past))}
 
@@ -161,6 +172,7 @@ class SpaceDomain:
             return past_values[[positions[row.tobytes()] for row in encoded_past_runs]]
 
         def taking_values(fitted: FittedOutput) -> FittedOutput:
+            """Return the model with a first step that reads a table of values, and encodes it as `encode` does."""
             fitted = dataclasses.replace(fitted, x=values_of(fitted.x))
             if erased_column(past_values):  # Float32 would lose the variation in some column.
                 fitted = fitted.with_float64_model()
@@ -169,9 +181,10 @@ class SpaceDomain:
                 lambda basis: reading_runs(basis, self.rules, self.model_takes_shares, model_takes_logs)
             )
             if fitted.model._result_dtype:  # This is set only if the model computes in float64.
+                # The model records which columns its callers must give in float64.
                 with precision_for(fitted.model):
                     fitted = fitted.with_model(with_float64_columns_noted(fitted.model, past_values))
-            with collecting(ColumnWarning):  # Unlisted levels were warned of, by their names, when they were read.
+            with collecting(ColumnWarning):  # This mutes a second warning of the levels that the Space does not list.
                 return fitted.conditioned_on(fitted.factored_rows)
 
         return dataclasses.replace(
@@ -190,7 +203,7 @@ class SpaceDomain:
         elif acquisition.strategy.shortlist == "evolved":
             runs, scores = self._evolve_and_select(acquisition)
         elif acquisition.strategy.criterion == "spread" and self.rules.is_box:
-            # The labels say nothing yet, and a box has no rule that ties its numbers together. Sobol's points fill it
+            # The labels say nothing yet, and a box has no linear limit and no `at_most` rule. Sobol's points fill it
             # evenly as they are, so only repeats need to be put last.
             runs = self._sobol_runs(self.k + len(self._past_and_pending))
             runs = runs[np.argsort(self.rules.mark_repeats(runs, self._past_and_pending), kind="stable")][: self.k]
@@ -238,9 +251,11 @@ class SpaceDomain:
     def _evolve_and_select(self, acquisition: Acquisition) -> tuple[np.ndarray, np.ndarray]:
         """Return a search's picks and their scores.
 
-        Each of the first few picks gets an evolution to itself. After that, each evolution supplies a fixed fraction of
-        as many picks as have been made so far, and chooses them from a shortlist of its best runs.
+        After p picks, the next evolution supplies max(p // PICKS_PER_NEW_PICK, 1) more. They come from a shortlist of
+        its best runs that are new, and are apart from each other and from the pending runs.
         """
+        # A model with too many labels to factor keeps those nearest to the best runs. For expected improvement, the
+        # default model's prior mean becomes the worst label, which keeps the search out of the corners.
         acquisition = acquisition.conditioned_near(acquisition.possible_incumbents).with_pessimistic_prior_mean()
         belief, criterion, encode = acquisition.belief, acquisition.criterion(), self._encoder_for(acquisition)
         picks = self.past[:0]
@@ -250,8 +265,8 @@ class SpaceDomain:
                 pending = np.concatenate([self.pending, picks])
                 count = max(len(picks) // PICKS_PER_NEW_PICK, 1)
                 evolution = EvolutionStrategy(self.rules, encode, belief, criterion, pending, self.rng)
-                runs = evolution.evolve(self.past, count)
-                shortlist = separated_runs(self.rules, runs, self.past, pending, EVOLVED_PER_PICK * count)
+                best_first = evolution.evolve(self.past, count)
+                shortlist = separated_runs(self.rules, best_first, self.past, pending, EVOLVED_PER_PICK * count)
                 if len(shortlist) == 0:
                     break
                 if count == 1:  # The shortlist is in order already, from the best.
