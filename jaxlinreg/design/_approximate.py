@@ -2,9 +2,10 @@
 
 An approximate design gives each candidate a share of the runs, its *weight*, which need not be a whole number of runs.
 Its *support* is the candidates whose share is not zero. The best shares solve a convex problem, here by exchanging
-weight between pairs of rows. Let z be a candidate's whitened features, H the design's information matrix, and F the
-part of H that is fixed beforehand (see `_problem`). Let G be the sensitivity matrix (see `_objective`), so that a row's
-*sensitivity* zᵀGz says how fast weight on it improves the objective. Then every design of n runs has
+weight between pairs of rows. A candidate's *row* z is its features times a fixed whitening matrix. A design of n runs
+has the information matrix H = F + n Σ weight · zzᵀ, where F comes from the prior and any existing runs, and the
+*covariance* H⁻¹. A row's *sensitivity* zᵀGz says how fast weight on it improves the objective. G is H⁻¹ for the D
+objective log det H, and H⁻¹BH⁻¹ for the A or I objective trace(BH⁻¹), with B fixed. Then every design has
 
     efficiency ≥ trace(GH) / (trace(GF) + n max zᵀGz),
 
@@ -130,20 +131,24 @@ def _find_approximate_design(
 def efficiency_bound(problem: Problem, rows: WhitenedRows, positions: Array, loss: Array, max_rounds: int) -> Array:
     """Return a lower bound on the efficiency of an exact design with this loss, against every design on `rows`.
 
-    The theorem's bound is loose at an exact design. So this finds nearly optimal weights, starting from the design's
-    `positions` among the rows, and multiplies the weights' bound by the exact design's efficiency relative to those
-    weights.
+    An *exact* design has whole runs, and the theorem's bound is loose there. So this finds nearly optimal weights,
+    starting from the design's `positions` among the rows, and multiplies the weights' bound by the exact design's
+    efficiency relative to those weights.
     """
     best = _optimal_weights(problem, rows, _COMPARISON_TOLERANCE, max_rounds, start=positions)
     return jnp.minimum(best.bound * jnp.exp(best.loss - loss), 1)
 
 
-def _equivalence_bound(problem: Problem, state: ExchangeState) -> Array:
-    """Return trace(GH) / (trace(GF) + n max zᵀGz), with the maximum over the rows that the state covers."""
+def _equivalence_bound(problem: Problem, design: ExchangeState) -> Array:
+    """Return trace(GH) / (trace(GF) + n max zᵀGz).
+
+    `design` holds the covariance H⁻¹, and the `forms` of the rows that the maximum is over: each one's leverage zᵀH⁻¹z
+    and its sensitivity zᵀGz.
+    """
     objective = problem.objective
-    fixed_sensitivity = (objective.sensitivity_matrix(state.covariance) * problem.fixed_information).sum()
-    greatest_total = fixed_sensitivity + problem.n * state.forms.sensitivity.max()
-    return objective.total_sensitivity(state.covariance) / greatest_total
+    fixed_sensitivity = (objective.sensitivity_matrix(design.covariance) * problem.fixed_information).sum()
+    greatest_total = fixed_sensitivity + problem.n * design.forms.sensitivity.max()
+    return objective.total_sensitivity(design.covariance) / greatest_total
 
 
 class _CertifiedWeights(NamedTuple):
@@ -189,14 +194,14 @@ def _optimal_weights(
 
     def one_round(old: _WorkingSetState) -> _WorkingSetState:
         information = problem.information(rows.take(old.positions), old.counts)
-        state = ExchangeState.of(rows, problem.objective, covariance_of(information))
-        bound = jnp.minimum(_equivalence_bound(problem, state), 1) - rounding_margin
+        design = ExchangeState.of(rows, problem.objective, covariance_of(information))
+        bound = jnp.minimum(_equivalence_bound(problem, design), 1) - rounding_margin
         weights = jnp.zeros(len(rows), dtype).at[old.positions].add(old.counts / problem.n)
         is_better = bound > old.best.bound
         latest = _CertifiedWeights(weights, problem.loss(information), bound)
         best = jax.tree.map(functools.partial(jnp.where, is_better), latest, old.best)
 
-        positions = _next_working_set(weights, old.counts, state.forms.sensitivity, problem.n)
+        positions = _next_working_set(weights, old.counts, design.forms.sensitivity, problem.n)
         z = rows.take(positions)
         counts = weights[positions] * (problem.n / weights[positions].sum())
         # Once the bound is within the tolerance, a goal of 0 ends the exchanges after one step.
@@ -211,6 +216,7 @@ def _optimal_weights(
         return falls_short & (state.n_stalled_rounds < _MAX_STALLED_ROUNDS) & (state.n_rounds < max_rounds)
 
     if start is None or len(start) > size:
+        # Each pick has the greatest leverage given the earlier ones. Equal `preferences` favour no row.
         start = greedy_start(
             problem, rows, preferences=jnp.ones(len(rows), dtype), count=min(2 * p, size), repeats=True
         )
@@ -223,7 +229,7 @@ def _optimal_weights(
 
 
 def _next_working_set(weights: Array, counts: Array, sensitivities: Array, n: int) -> Array:
-    """Return the positions of the support and then of the most sensitive rows, as many as there are `counts`.
+    """Return as many ascending positions as there are `counts`: the support, filled up with the most sensitive rows.
 
     `weights` and `sensitivities` have an entry for each candidate, and `counts` for each row of the last working set.
     """
@@ -233,7 +239,7 @@ def _next_working_set(weights: Array, counts: Array, sensitivities: Array, n: in
     least_count = jnp.sort(counts)[size // 16] if size < len(weights) else 0
     is_kept = weights > least_count / n
     relative_sensitivities = jnp.nan_to_num(jnp.maximum(sensitivities, 0) / sensitivities.max())
-    # Relative sensitivities are at most 1, so a score of 2 puts the kept rows first.
+    # Relative sensitivities are at most 1, and `shortlist` takes the `size` highest scores, so 2 keeps a row.
     return shortlist(jnp.where(is_kept, 2, relative_sensitivities), size)
 
 
@@ -260,10 +266,12 @@ def _exchange_weights(problem: Problem, z: Array, counts: Array, goal: Array, ma
     def step(old: _WeightExchangeState) -> _WeightExchangeState:
         covariance, forms = old.design
         receiver = forms.sensitivity.argmax()
-        cross = old.design.cross_forms(rows, objective, z[receiver])
+        cross = old.design.cross_forms(rows, objective, z[receiver])  # zᵀH⁻¹r and zᵀGr, for the receiver's row r
+        # For each row as the donor, `exchange.gain(a)` is the objective's relative gain from moving a runs, and
+        # `best_weight` is the a at which that gain peaks.
         exchange = objective.exchange(forms.at(receiver), forms, cross, covariance)
         amounts = jnp.clip(jnp.nan_to_num(exchange.best_weight()), 0, old.counts)
-        # An amount that would make the design nearly singular is halved.
+        # An amount that would make the design nearly singular has a gain of −inf, and is halved.
         amounts = jnp.where(exchange.gain(amounts) > -jnp.inf, amounts, amounts / 2)
         gains = exchange.gain(amounts)
         donor = gains.argmax()

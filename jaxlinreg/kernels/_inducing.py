@@ -34,6 +34,8 @@ _CENTERS_FOR_SPACING = 64
 class Inducing(Composite, Basis):
     """A basis with φ(x)·φ(x′) ≈ kernel(x, x′) / unit. Construct it with `Inducing.at`.
 
+    As a `Composite`, it takes whatever inputs its kernel takes.
+
     Attributes:
         kernel: the kernel that is approximated.
         centers: the inducing points, (c, ...).
@@ -62,14 +64,18 @@ class Inducing(Composite, Basis):
         return self.prepare(working_dtype(x)).features(x)
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
-        """Probe the kernel alone, since the random Fourier features vary even along a column that it ignores."""
+        """Return k(x, anchors), from which a check learns whether rounding x to float32 matters to the model.
+
+        The features would not do, since the random Fourier ones vary even along a column that the kernel ignores.
+        """
         return self.kernel._probe(x, anchors, dtype)
 
     def prepare(self, dtype: np.dtype) -> Basis:
         """Factorise the centres' kernel matrix once, and return a basis with the same features that reuses the factor.
 
-        The result is a `Factored`, which keeps k(x, centres) and R⁻¹ (its `root`) apart. It scales the Fourier features
-        (its `waves`) to the residual variance, less a `slack` that offsets the nugget. No `plain` features come first.
+        The result is a `Factored`, whose features are [kernel(x) · root, s(x) · waves(x)], with root = R⁻¹ and the
+        residual variance s(x)² = 1 + extra(x) − slack − ‖kernel(x) · root‖². The `slack` cancels most of the residual
+        variance that the nugget leaves even at a centre.
         """
         kernel = PreparedKernel.of(self.kernel, dtype)
         embedded_centers = kernel.embed(self.centers)
@@ -80,13 +86,13 @@ class Inducing(Composite, Basis):
         root = invert_factor(cholesky(kernel_matrix + nugget * jnp.eye(n_centers, dtype=dtype)))
         origin = _flatten_rows(self.centers, dtype).mean(0)
         return Factored(
-            plain=None,
+            plain=None,  # No other features come first.
             kernel=_InducingColumns(kernel, embedded_centers, unit),
             root=root,
             waves=_InducingFourierFeatures(origin, self.rates.astype(dtype)),
             n_waves=_N_FOURIER_FEATURES,
             slack=slack_of(root, nugget),
-            learns_waves=False,
+            learns_waves=False,  # Labels do not update the Fourier features' weights.
             extra=_VarianceBeyondUnit(kernel, unit),
         )
 
@@ -105,6 +111,7 @@ def _variance_unit(kernel: PreparedKernel, centers: Array) -> Array:
 def _largest_share_of_copies(covariance: Array) -> Array:
     """Return the share of the rows that are in the largest group which the kernel cannot tell apart."""
     variances = jnp.diagonal(covariance)
+    # Rows a and b are copies if their difference's variance, k(a, a) + k(b, b) − 2k(a, b), is zero to within rounding.
     is_copy = covariance >= (1 - 2 * jnp.finfo(covariance.dtype).eps) * (variances + variances[:, None]) / 2
     return is_copy.mean(1, dtype=covariance.dtype).max()
 

@@ -97,7 +97,7 @@ class LeastSquaresView:
 
     fit: LeastSquaresFit
 
-    # A chunk of any length is efficient.
+    # This sets no minimum on the rows that `predict` takes at once, since a chunk of any length is efficient.
     least_chunk_rows = 0
 
     @classmethod
@@ -111,7 +111,7 @@ class LeastSquaresView:
         return basis_work(self.fit.basis, x)
 
     def predictor(self, x: Array) -> "LeastSquaresView":
-        """Return the view with its basis prepared, and its arrays in the type to compute in."""
+        """Return the view with its basis prepared, and its arrays in the dtype to compute in."""
         fit = self.fit
         dtype = working_dtype(fit.weights, x)
         check_feature_count(count_features(fit.basis, x, dtype), len(fit.weights), x.shape[1])
@@ -183,9 +183,9 @@ def least_squares(
     [1.0, 2.0]
     """
     basis = as_basis(basis)
-    problem = (basis, _as_ridge(ridge))
-    data = pad_labelled_rows(read_labelled_rows(basis, x, y, sample_weight), problem)
-    fields, status = run_program(_least_squares, problem, (data,), work=basis_work(basis, data.x, passes=4))
+    basis_and_ridge = (basis, _as_ridge(ridge))
+    data = pad_labelled_rows(read_labelled_rows(basis, x, y, sample_weight), basis_and_ridge)
+    fields, status = run_program(_least_squares, basis_and_ridge, (data,), work=basis_work(basis, data.x, passes=4))
     status.report(remedy=_USE_RIDGE)
     fit = LeastSquaresFit(basis, *fields)
     # This raises if float32 rounded the labels by an amount that is not small beside the noise.
@@ -217,7 +217,11 @@ def estimator_distribution(
 
 
 def solve_ridge(basis: Basis, ridge: Array | None, data: LabelledRows, axes: Axes) -> tuple[Solution, Array, Status]:
-    """Solve the ridge regression. Return the solution, the ridge for each feature, and a status."""
+    """Solve the ridge regression. Return the solution, the ridge for each feature, and a status.
+
+    The solution's `mean` is the fitted weights, (m, t), and its `factor` is the upper-triangular R with RᵀR = A. Its
+    `residual` is each output's residual sum of squares, (t,), and its `count` is the sum of the row weights.
+    """
     dtype = working_dtype(data.x, data.y)
     m = count_features(basis, data.x, dtype)
     ridge = (
@@ -225,7 +229,7 @@ def solve_ridge(basis: Basis, ridge: Array | None, data: LabelledRows, axes: Axe
         if ridge is None
         else broadcast_to_length(ridge, m, name="ridge", unit="feature", dtype=dtype)
     )
-    penalty = Penalty(ridge, root=None, mean=jnp.zeros((m, data.n_outputs), dtype))
+    penalty = Penalty(ridge, root=None, mean=jnp.zeros((m, data.n_outputs), dtype))  # Σⱼ ridgeⱼ wⱼ², and nothing else
     solution = solve(featurizer(basis, dtype), data, penalty, axes)
     status = Status.clean(dtype).flag(~(jnp.isfinite(ridge) & (ridge >= 0)).all(), Fault.SETTINGS)
     return solution, ridge, status.flag(solution.count == 0, Fault.NO_EVIDENCE).then(solution.status)
@@ -252,8 +256,9 @@ def _spans_a_constant(solution: Solution, middle: Array | None) -> Array:
     eps = epsilon(solution.factor)
     if middle is None:
         return solution.residual[-1] <= eps * solution.count
-    # A ridge leaves a residual in any case, so the ones are projected on the features' span instead. The jitter lets
-    # that span have less than full rank. The powers of eps are empirical.
+    # A ridge leaves a residual in any case, so the ones are projected on the features' span instead. The projection's
+    # sum of squares is bᵀ middle⁻¹ b, for b = rootᵀΦᵀ1 = factor · mean, and equals `count` if the span holds the ones.
+    # The jitter lets that span have less than full rank. The powers of eps are empirical.
     diagonal = jnp.diagonal(middle)
     jitter = jnp.where(diagonal > 0, eps**0.75 * diagonal, 1)
     middle_factor = cholesky(middle + jnp.diag(jitter))
@@ -295,6 +300,7 @@ def _least_squares(
     # A column of ones is fitted as one more output, to learn whether R² should be centred.
     with_ones = LabelledRows(data.x, jnp.concatenate([y, jnp.ones((n, 1), dtype)], axis=1), data.weight)
     solution, ridges, status = solve_ridge(basis, ridge, with_ones, axes)
+    # Iterative refinement gives the solution's weights more correct digits.
     weights = refined_mean(featurizer(basis, dtype), with_ones, ridges, solution, axes)[:, :-1]
     root = invert_factor(solution.factor)
     count = solution.count
@@ -305,6 +311,7 @@ def _least_squares(
     total = _total_sum_of_squares(y, row_weight, _spans_a_constant(solution, middle), axes)
     r_squared = jnp.where(total > 0, 1 - residual_squares / jnp.where(total > 0, total, 1), 1)
     rms_error = jnp.sqrt(residual_squares / count)
+    # `like_y` drops the axis of outputs if y came without one.
     per_output = [data.like_y(field) for field in (weights, noise, rms_error, r_squared)]
     return (*status.poison(per_output), status.ok, *status.poison((root, middle))), status
 
@@ -322,7 +329,7 @@ def _estimator_distribution(
     root = invert_factor(solution.factor)
     truth = truth.astype(dtype)
     left = root if ridge is None else dot(root, _sandwich_middle(featurizer(basis, dtype), data, root, axes))
-    mean = truth - solve_precision(solution.factor, ridges * truth)
+    mean = truth - solve_precision(solution.factor, ridges * truth)  # A⁻¹ΦᵀΦw* = w* − A⁻¹(ridge · w*)
     status = status.flag(~(noise >= 0), Fault.SETTINGS)
     covariance = noise.astype(dtype) * dot(left, root.T)
     return status.poison(build_unchecked(Gaussian, mean=mean, covariance=covariance)), status
