@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 # A chunk has about this many entries. A CPU wants it to fit in cache, and an accelerator wants few launches.
 _CHUNK_ENTRIES = {Processor.CPU: 2**19, Processor.ACCELERATOR: 2**24}
-# However large a row is, a chunk may have this many. The sizes here are empirical.
+# However large `row_size` is, a chunk may have this many rows. The sizes here are empirical.
 _MIN_ROWS = 256
 # A chunk of `map_rows` has at most this many rows.
 _MAX_MAPPED_ROWS = dict.fromkeys(Processor, 2**17)

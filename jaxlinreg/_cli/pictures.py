@@ -46,8 +46,8 @@ def draw_front(ax: "Axes", aims: Aims, runs: Runs, added_columns: dict[str, Resu
     A response is a measured column. `added_columns` are those that the command adds to the table of picks. The first
     response's predictions are there as "prediction", and a later response's as "prediction_" and its name.
     """
-    optimised_responses = aims.sought
-    across, up = (runs.names[response] for response in optimised_responses[:2])
+    optimised_keys = aims.sought
+    across, up = (runs.names[key] for key in optimised_keys[:2])  # the names as the user typed them
     jlr.plot.front(runs.measured, aims.by_response, require=aims.requirements, ax=ax)
     ax.plot(
         added_columns["prediction"].values, added_columns[f"prediction_{up}"].values, "*", label="picks, as predicted"

@@ -20,7 +20,8 @@ _HUGE_RATIO = 1e8
 # If the next smaller size is zero there is no ratio, and data such as 0 and 5e9 hertz are real. So a jump from
 # zero must exceed this size.
 _HUGE_BESIDE_ZERO = 1e30
-# A bound lies this share of its missing code's size nearer to zero, so that it catches it in float32 and in float64.
+# A bound is set inside its missing code by this share of the code's size, so that rounding to float32 leaves the code
+# beyond the bound.
 _BOUND_MARGIN = 1e-6
 
 

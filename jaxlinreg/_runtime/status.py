@@ -63,7 +63,8 @@ TOO_FEW_ROWS = (
 )
 QUOTA = "Asked for k={k} picks, but the quota on each group allows only {detail}. Lower k, or raise per_group."
 _NOT_FINITE = "has a NaN or an infinity, in its values or its {dtype} features"
-# Each fault has a type of exception and a message, whose blanks `Status.report` fills in.
+# Each fault has a type of exception and a message, whose blanks `Status.report` fills in. {float64} becomes a
+# sentence that advises float64 if the work was done in float32, and is otherwise empty.
 _MESSAGES: dict[int, tuple[type[Exception], str]] = {
     Fault.SETTINGS: (
         ValueError,

@@ -84,6 +84,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
     Schema: ("names", "levels", "codes", "optional"),
     Exponentiated: ("basis", "logs"),
     Shares: ("basis", "knots", "logs"),
+    # Only loading a file of version 2 makes these two bases.
     version_2.Coordinates: ("basis", "numeric", "shift", "scale", "owners", "codes", "shares"),
     version_2.Smooth: ("low", "span", "bend", "width", "centers", "root", "frequencies"),
 }  # fmt: skip

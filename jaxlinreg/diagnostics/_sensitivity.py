@@ -1,7 +1,10 @@
 """Find how a belief's prediction moves with each input: how far, by its importance, and in what way, by its curve.
 
-An *input* is one column, or all the columns of an embedding. A *run* is one of the n rows of data. A
-*conditional* parameter is an input that only some runs have. A *mixture* is some columns that sum to a fixed total.
+An *input* is one column, or all the columns of an *embedding* (a vector in each row). A *run* is one of the n rows of
+data. A *conditional* parameter is an input that only some runs have. A *mixture* is some columns with a fixed total.
+
+In a `NamedInputs`, `x` is the encoded runs, (n, d), and `names` and `columns` have an entry for each input. `logs` and
+`conditional` list columns' positions, and `categories` is {categorical column's position: {code: level's name}}.
 """
 
 import dataclasses
@@ -38,12 +41,15 @@ def importance(belief: Belief, x: Table) -> np.ndarray:
         x: inputs that show how each column varies, (n, d).
     """
     belief = with_columns_resolved(belief, x)  # This looks up in x any columns that the kernel names.
-    rows = sampled_rows(belief, x)
+    rows = sampled_rows(belief, x)  # These are encoded, and are a random sample if x is long.
     return permutation_importance(belief, rows, [[column] for column in range(rows.shape[1])])
 
 
 def permutation_importance(belief: Belief, rows: np.ndarray, groups: list[list[int]]) -> np.ndarray:
-    """Return the `importance` of each group of the encoded rows' columns, which are shuffled together."""
+    """Return the `importance` of each group of the encoded rows' columns, which are shuffled together.
+
+    The groups must hold each column once. With several outputs, the squared changes are averaged over them.
+    """
     originals, donors = rows[np.random.default_rng(0).integers(len(rows), size=(2, _SHUFFLED_ROWS))]
     group_of_column = np.zeros(rows.shape[1], int)
     for group, columns in enumerate(groups):
@@ -53,7 +59,7 @@ def permutation_importance(belief: Belief, rows: np.ndarray, groups: list[list[i
     changed_groups, changed_rows = np.nonzero([differs[:, columns].any(1) for columns in groups])
 
     def means_at(x: np.ndarray) -> np.ndarray:
-        with collecting(ColumnWarning):  # Unseen levels were warned of when the rows were read.
+        with collecting(ColumnWarning):  # Do not warn again of levels that the belief has not seen.
             return np.asarray(predict_mean(belief, x), float).reshape(len(x), -1)
 
     means = means_at(originals)
@@ -127,7 +133,7 @@ def curves_along(belief: SingleBelief, inputs: NamedInputs, positions: Sequence[
     inputs = inputs._replace(x=inputs.x.astype(float))
     # A basis may declare which columns are a mixture. Otherwise they are looked for in the runs.
     mixture = list(getattr(component_of(belief), "mixture", None) or find_mixture(inputs.x))
-    with collecting(ColumnWarning):  # Unseen levels were warned of when the rows were read.
+    with collecting(ColumnWarning):  # Do not warn again of levels that the belief has not seen.
         return [_curve(belief, inputs, position, mixture) for position in positions]
 
 
@@ -143,10 +149,10 @@ def _curve(belief: SingleBelief, inputs: NamedInputs, position: int, mixture: li
     is_log = column in inputs.logs
     if levels:
         grid = np.unique(in_runs[is_present])
-        values = np.array(list(levels), float)[grid.astype(int)]
+        encoded_grid = np.array(list(levels), float)[grid.astype(int)]
     else:
         spaced = np.geomspace if is_log else np.linspace
-        values = grid = spaced(np.nanmin(in_runs), np.nanmax(in_runs), _CURVE_POINTS)
+        encoded_grid = grid = spaced(np.nanmin(in_runs), np.nanmax(in_runs), _CURVE_POINTS)
     # A conditional parameter means something only in the kind of run that has it.
     runs = inputs.x[is_present] if column in inputs.conditional else inputs.x
     rows = np.tile(_typical_row(inputs._replace(x=runs)), (len(grid), 1))
@@ -154,8 +160,8 @@ def _curve(belief: SingleBelief, inputs: NamedInputs, position: int, mixture: li
         # The other parts make up the rest of the total, in their mean proportions.
         means = runs[:, mixture].mean(0)
         shares = np.where(np.array(mixture) == column, 0, means)
-        rows[:, mixture] = (means.sum() - values)[:, None] * shares / shares.sum()
-    rows[:, column] = values
+        rows[:, mixture] = (means.sum() - encoded_grid)[:, None] * shares / shares.sum()
+    rows[:, column] = encoded_grid
 
     classes = None
     if model_of(belief)._classes is None:
@@ -170,7 +176,7 @@ def _curve(belief: SingleBelief, inputs: NamedInputs, position: int, mixture: li
 
 
 def _typical_row(inputs: NamedInputs) -> np.ndarray:
-    """Return each column's mean, on its own scale, or its commonest code if it is categorical, (d,).
+    """Return each column's mean (geometric, on a log scale), or its commonest code if it is categorical, (d,).
 
     An empty column gives NaN, and so does a conditional parameter that most of the runs lack.
     """

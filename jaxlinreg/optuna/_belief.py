@@ -32,21 +32,23 @@ def fit_belief(trials: list[FrozenTrial], objectives: list[str]) -> "jlr.Process
             f"A belief needs a complete trial with finite values, and none of the study's {len(trials):,} trials is "
             "one. Run some trials first. Those that are running, pruned or failed do not count."
         )
-    distributions = latest_distributions(used)
+    distributions = latest_distributions(used)  # of the parameters that have several values and that a Space can hold
     if not distributions:
         raise ValueError("A belief needs a parameter that can take several values, and the complete trials have none.")
     _warn_of_unmodelled_parameters(used, distributions)
 
-    # A trial that failed may have stopped before it asked for all its parameters, so it is no evidence.
+    # A parameter is optional if some trial lacks it. Failed trials do not count, since they may have stopped before
+    # they asked for all their parameters.
     history = [trial for trial in trials if trial.state in (TrialState.COMPLETE, TrialState.PRUNED)]
     optional = [name for name in distributions if any(name not in trial.params for trial in history)]
     space = jlr.Space({name: _as_parameter(distributions[name], name in optional) for name in distributions})
     values = np.array([trial.values for trial in used])
     labels = values[:, 0] if len(objectives) == 1 else dict(zip(objectives, values.T, strict=True))
     with jlr.diagnostics.collecting(jlr.diagnostics.LabelWarning) as penalty_warnings:
-        # Only `suggest` fits over a Space, so it makes one pick, which is not used. With a criterion as its aim it
-        # leaves the labels as they are. Aiming to minimise would cap the worst, and "learn" would take them for typos.
         runs = [_as_run(trial.params, distributions) for trial in used]
+        # Only `suggest` fits over a Space, so it is asked for one pick, which is not used. With a criterion as its aim
+        # it leaves the labels as they are. Aiming to minimise would cap the worst labels, and "learn" would take those
+        # for typos.
         belief: Any = jlr.suggest(runs, labels, space, 1, aim=jlr.criteria.UpperBound(output=0)).belief
     not_finite = {trial.number for trial in complete} - {trial.number for trial in used}
     # Each warning's attribute `rows` holds the positions of the labels that it took for penalties.
@@ -58,7 +60,7 @@ def fit_belief(trials: list[FrozenTrial], objectives: list[str]) -> "jlr.Process
 def _as_parameter(distribution: BaseDistribution, is_optional: bool) -> "jlr.Range | list[object]":
     """Return a distribution as a parameter of the Space. A choice that some trials lack is None in those."""
     if not isinstance(distribution, CategoricalDistribution):
-        # With no step, the belief fills a gap with the middle of the range, as `number_or_stand_in` does.
+        # The step is left out, so that the belief fills a missing value with the range's middle, as `_as_run` does.
         numeric = as_numeric(distribution)
         return jlr.Range(numeric.low, numeric.high, log=numeric.log)
     choices = [*distribution.choices, None] if is_optional else distribution.choices
@@ -68,7 +70,10 @@ def _as_parameter(distribution: BaseDistribution, is_optional: bool) -> "jlr.Ran
 
 
 def _as_run(params: Params, distributions: Distributions) -> Params:
-    """Return a trial's parameters with a stand-in for each that it lacks, since a Space needs them all."""
+    """Return a trial's parameters with a stand-in for each that it lacks, since a Space needs them all.
+
+    The stand-in is None for a choice, and the middle of the range (geometric, on a log scale) for a number.
+    """
     run = {}
     for name, distribution in distributions.items():
         if isinstance(distribution, CategoricalDistribution):
@@ -79,7 +84,7 @@ def _as_run(params: Params, distributions: Distributions) -> Params:
 
 
 def _with_optional_columns(belief: "jlr.Process | jlr.Separate", names: list[str]) -> "jlr.Process | jlr.Separate":
-    """Let the tables that a belief reads lack these columns.
+    """Return a belief that accepts tables without these columns, and takes their values as missing.
 
     A Space's `when` would do that only for a parameter that depends on one choice or integer. An objective may also ask
     for a parameter above some threshold of a float, or only from some trial on.

@@ -1,8 +1,11 @@
 """Parse the goal of `select` from --target, --maximize, --minimize, --aim and --require, and name the best runs.
 
 A response is a measured column, and is known by its key (its tidied, case-folded name). It is *sought* if it is to be
-maximised, minimised or brought to an aimed value. Otherwise it is only learnt about, or has a *requirement*: bounds
-from --require that it must lie within. A *result* is its measured value in one run.
+maximised, minimised or brought to an aimed value. One from --target or --classify is only to be *learnt*: predicted
+well. A response may have a *requirement*: bounds from --require. A *result* is its measured value in one run.
+
+`Runs` holds the n past runs, from --labelled. By a response's key, its `names` gives the name as it was typed, and its
+`measured` the results, (n,), in the table's own units. Its `logs` is the keys of the --log responses.
 """
 
 import argparse
@@ -45,7 +48,7 @@ class Aims:
             raise UserError("--require weights a search, so it needs --maximize, --minimize or --aim.")
         if sought and options.criterion:
             raise UserError("--criterion is for learning, with --target. A search chooses its own.")
-        names = response_names(options, [*sought, *options.target])
+        names = response_names(options, [*sought, *options.target])  # these, or else the column of --classify
         if not names and options.labelled:
             raise UserError(
                 "Name the measured column of --labelled with --target, --maximize, --minimize, --aim or --classify."
@@ -109,7 +112,7 @@ class Aims:
         """
         (key,) = self.sought
         best = cast("jlr.Best", suggestion.best)
-        interval = best.prediction, best.low, best.high
+        interval = best.prediction, best.low, best.high  # on the modelled scale
         # The gain is how much better than the incumbent the best pick is expected to be, on the modelled scale.
         gain = float(suggestion.gain) if suggestion.gain else 0.0
         if key in runs.logs:
