@@ -2,9 +2,10 @@
 
 `PoolDomain.pick_positions` does steps 4 and 5 of `suggest`: it screens the pool down to a shortlist, and calls `select`
 on that. A large batch repeats both, with the picks so far as pending rows (runs whose labels have not come). A row is
-*free* if the mask allows it and no pick has used it up, and *open* if it could be the next pick (see eligible.py).
-*Targets* are the rows at which picks should lower the variance. The *requirements* are that a run satisfy `require=`
-and not fail.
+*free* if the mask allows it and no pick has used it up. It is *open* if it could be the next pick: it is also within
+the budget and its group's *quota* (`per_group=`), and is not deferred, as a copy of a run or a pick is while new rows
+are left. *Targets* are the rows at which picks should lower the variance. The *requirements* are that a run satisfy
+`require=` and not fail.
 """
 
 import contextlib
@@ -67,7 +68,7 @@ class PoolPicks(NamedTuple):
 
 @dataclasses.dataclass
 class PoolDomain:
-    """A pool, as a `Domain`.
+    """A pool, as a `Domain`: the candidates that `suggest` picks among.
 
     Attributes:
         table: the pool, as the caller gave it.
@@ -76,7 +77,8 @@ class PoolDomain:
         k: the number of picks.
         takes_missing: whether rows may have missing values.
         missing_code_bounds: each column's low and high bound, (2, d), beyond which a value is a missing code.
-        _summary: a sample of the free rows, with their extent and their number.
+        _summary: a sample of the free rows, their number, and their *extent*: each column's least and greatest value,
+            and whether it has a missing one.
         _past_table: a copy of the caller's x, if there are past runs.
     """
 
@@ -119,14 +121,14 @@ class PoolDomain:
             raise ValueError("The pool is empty. Expected at least one candidate row.")
         with collecting(PrecisionWarning):  # The costs that count are kept on the host, in their own precision.
             per_row = PerRowArguments.of(table, n, mask=mask, cost=cost, groups=groups)
-        checked_limits(n, k, per_row, allows_repeats, budget, per_group)
+        checked_limits(n, k, per_row, allows_repeats, budget, per_group)  # This raises at a bad budget or quota.
         is_free = np.ones(n, bool) if per_row.mask is None else np.array(on_host(per_row.mask))
         costs = None if cost is None else _read_costs(cost, table, is_free)
 
         all_runs = np.concatenate([np.zeros((0, source.shape[1]), np.float32), *runs])
         with in_float64(source.rows):
             scan = scan_pool(source, is_free, all_runs, schema.categories, takes_missing, seed)
-            duplicates = DuplicateGroups.of(scan, all_runs, allows_repeats)
+            duplicates = DuplicateGroups.of(scan, all_runs, allows_repeats)  # These are the sets of equal rows.
         advice = 'Correct it, leave it out with mask=, or for gaps pass missing="fill"'
         refuse_rows(is_free & ~scan.is_usable, "the pool", "has a NaN or an infinity", advice)
         for some_runs in runs:
@@ -159,7 +161,8 @@ class PoolDomain:
     def adapted_model(self, model: Model, schema: Schema) -> Model:
         """Look up the model's column names in the schema, and raise if it cannot take some free row."""
         model = with_columns_resolved(model, schema)
-        if model._mean_function is None and not has_known_values(model._component):
+        takes_only_some_values = has_known_values(model._component)  # An example is a kernel of tasks' codes.
+        if model._mean_function is None and not takes_only_some_values:
             return model
         # Screening would pass over a row with a wrong code or an undefined mean, and nobody would be told.
         source, is_free = self.eligible.source, self.eligible.is_free
@@ -168,7 +171,7 @@ class PoolDomain:
             rows = source.read(start, stop)[is_free[start:stop]]
             if len(rows):
                 check_values(model._component, as_array(rows, "pool"), "the pool")
-                prior_means_on_host(model, rows)
+                prior_means_on_host(model, rows)  # This raises if the mean function is not finite at a row.
         return model
 
     def summary(self) -> PoolSummary:
@@ -225,7 +228,7 @@ class PoolDomain:
         first_targets = None
         with stage("Picking", self.k):
             while len(positions) < self.k and eligible.is_open.any():
-                tick(len(positions))
+                tick(len(positions))  # This reports the progress.
                 proposed = self._screen_and_select(acquisition, self.k - len(positions), pending)
                 if first_targets is None:
                     first_targets = proposed.targets
@@ -243,7 +246,7 @@ class PoolDomain:
 
     def _screen_and_select(self, acquisition: Acquisition, count: int, pending: np.ndarray) -> PoolPicks:
         """Propose up to `count` more picks."""
-        if acquisition.takes_every_row:
+        if acquisition.takes_every_row:  # The criterion must see the whole pool, and not a shortlist.
             return self._select_from_whole_pool(acquisition, count, pending)
         count = min(count, PICKS_PER_SHORTLIST)
         shortlist = screen_pool(acquisition, self.eligible, count, pending[-MOST_PENDING:])
@@ -259,7 +262,9 @@ class PoolDomain:
         fitted = acquisition.fitted_outputs[0]
         if len(pending) > MOST_PENDING and fitted.is_process:
             pending = pending[np.sort(nearest_rows(fitted.model, pending, x, MOST_PENDING))]
+        # An I-optimal criterion may take its targets from the shortlist, each weighted by the models' error near it.
         targets = acquisition.weighted_targets(x, shortlist.is_target) if acquisition.learns_about_shortlist else None
+        # The count falls to what these rows can give, and the keywords are `replace`, `per_group` and `budget`.
         count, keywords = eligible.keywords_for_select(rows, count)
         with _without_warnings_of_select():
             selection = select(
@@ -287,7 +292,7 @@ class PoolDomain:
         if acquisition.strategy.criterion == "coverage" and eligible.cost is not None:
             raise ValueError('learn_by="coverage" takes no cost or budget. Use mask=, or leave learn_by out.')
         if not can_be_constrained(acquisition.unconstrained_criterion(targets)) and acquisition.requirements:
-            # This criterion cannot be weighted by the chance, so unlikely rows are removed instead.
+            # This criterion cannot be weighted by the chance of meeting the requirements, so unlikely rows are removed.
             rows = self._likely_to_meet_requirements(acquisition, rows)
         count, keywords = eligible.keywords_for_select(rows, count)
         mask = np.zeros(len(eligible.is_free), bool)

@@ -4,9 +4,10 @@ It starts with runs all over the space and near the best past ones. Each generat
 criterion ranks best, by ever smaller steps. So it treats continuous, stepped and conditional parameters alike, needs no
 gradient, and only ever holds runs that satisfy the space's rules.
 
-Arrays called `runs` are (n, parameters), as `Rules` holds them. Steps and distances are in *shares*, which are
-fractions of each parameter's range. A *pending* run is one whose label has not come yet. A *rank* is not an
-ordinal, but a score that runs are compared by: higher is better.
+Arrays called `runs` are (n, parameters), and hold values, levels' codes, and NaN where a conditional parameter is
+absent. Steps and distances are in *shares*, which are fractions of each parameter's range. `Rules.shares_of` turns runs
+into shares, and `Rules.at` turns them back. `as_shares` keeps the codes, so different levels are at least 1 apart.
+A *rank* is not an ordinal, but a number in the same order as the criterion's score: higher is better.
 """
 
 from collections.abc import Callable
@@ -76,6 +77,7 @@ class EvolutionStrategy:
         starts = past[-MOST_STARTS:] if len(past) else anywhere
         best_starts = starts[np.argsort(-self._ranks(starts))[:PARENTS]]
         parents = best_starts[self.rng.integers(len(best_starts), size=size)]
+        # The step sizes are log-uniform. START_LOG_STEPS, like LOG_STEP_FACTORS below, is a (low, high) of log₁₀.
         nearby = self._mutate(parents, step_sizes=10 ** self.rng.uniform(*START_LOG_STEPS, size))
         runs = distinct_runs(np.concatenate([anywhere, nearby]))
         # A criterion may set its value to beat from the candidates, so it is shown some of both kinds.
@@ -111,18 +113,21 @@ class EvolutionStrategy:
         return np.where(is_separated, np.concatenate([np.zeros(0), *ranks])[: len(runs)], -np.inf)
 
     def _mutate(self, parents: np.ndarray, step_sizes: np.ndarray) -> np.ndarray:
-        """Return a child of each parent, except for children that violate the space's rules."""
+        """Return a mutated child of each parent. A child that violates the space's rules is repaired or dropped.
+
+        `step_sizes`, (n,), are the standard deviations of the children's Gaussian steps, in shares.
+        """
         shares = self.rules.shares_of(parents)
         n, d = shares.shape
-        # Some children take a normal step in every number, and the others in only a few.
+        # A fraction FULL_STEP_SHARE of the children step in every numeric parameter, and the rest in only a few.
         chance_to_move = np.where(self.rng.random((n, 1)) < FULL_STEP_SHARE, 1, MOVED_NUMBERS / d)
         moves = (self.rng.random((n, d)) < chance_to_move) & ~self.rules.is_level
         shares += step_sizes[:, None] * self.rng.normal(size=(n, d)) * moves
         # Values very near a bound move onto it, or they would tie with the run that is on the bound.
         shares = np.select([shares < AT_BOUND, shares > 1 - AT_BOUND], [0, 1], shares)
-        # Now and then a discrete parameter jumps to a random value. So does a parameter under a sparsity rule, which
-        # may be switched off, since a small step could never bring it in.
-        can_jump = np.array([kind.count < np.inf for kind in self.rules.parameters])
+        # Now and then a discrete parameter jumps to a random value. So does a parameter under an `at_most` rule, which
+        # sets all but the largest few to zero, since a small step could never make it one of those.
+        can_jump = np.array([parameter.count < np.inf for parameter in self.rules.parameters])
         can_jump[self.rules.sparsity.columns] = True
         jumps = can_jump & (self.rng.random((n, d)) < JUMPS_PER_CHILD / max(int(can_jump.sum()), 1))
         children = self.rules.at(np.where(jumps, self.rng.random((n, d)), shares))
@@ -132,7 +137,8 @@ class EvolutionStrategy:
 def separated_runs(rules: Rules, runs: np.ndarray, past: np.ndarray, pending: np.ndarray, count: int) -> np.ndarray:
     """Return the first `count` runs, or fewer, that repeat no past run, and are apart from pending runs and each other.
 
-    If there is no such run, return up to SHORTLIST_ROWS runs that do not repeat a pending run, whatever `count` is.
+    Two runs are apart if they differ by at least LEAST_SEPARATION, in shares, in some parameter. If no run qualifies,
+    return up to SHORTLIST_ROWS runs that do not repeat a pending run, whatever `count` is.
     """
     shares = as_shares(rules, runs)
     is_open = ~rules.mark_repeats(runs, past)

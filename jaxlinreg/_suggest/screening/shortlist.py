@@ -1,9 +1,11 @@
 """This module screens a pool: it chooses the few thousand rows that `select` then makes its picks among.
 
-How it chooses depends on the criterion, as the table in "How suggest picks", in docs/methods.md, shows. It only ever
-chooses rows that are *open*, which means that they could be the next pick. *Targets* are the rows at which the picks
-should lower the variance. A *quota* is the most picks from one group. A *rank* is not an ordinal, but a score that rows
-are compared by: higher is better.
+It only ever chooses rows that are *open*, which means that they could be the next pick. *Targets* are the rows at which
+the picks should lower the variance. A *quota* is the most picks from one group. A *rank* is not an ordinal, but a score
+that rows are compared by: higher is better.
+
+`rows` are positions in the pool. `eligible.sample(size)` gives open rows in random order. `eligible.best_of(rows,
+ranks, size)` gives those of highest rank, sorted, with no copies, and with each group's best few first under a quota.
 """
 
 from typing import NamedTuple, cast
@@ -48,11 +50,11 @@ def screen_pool(acquisition: Acquisition, eligible: EligibleRows, count: int, pe
         rows = targets = _rows_of_unsure_class(acquisition, eligible, count)
     elif len(open_rows) <= SHORTLIST_ROWS:
         rows = targets = open_rows
-    elif acquisition.learns_about_shortlist:
+    elif acquisition.learns_about_shortlist:  # The criterion is I-optimal, with targets from the shortlist itself.
         rows, targets = _rows_to_learn_from(eligible, open_rows)
     else:
         rows = targets = _most_promising_rows(acquisition, eligible, pending)
-    rows = rows[eligible.without_copies(rows)]
+    rows = rows[eligible.without_copies(rows)]  # This keeps the cheapest of each set of equal rows.
     is_target = np.isin(rows, targets)
     return ScreenedRows(rows, is_target if is_target.any() else np.ones(len(rows), bool))
 
@@ -74,14 +76,15 @@ def _rows_to_learn_from(eligible: EligibleRows, open_rows: np.ndarray) -> tuple[
 def _random_half_shortlist(eligible: EligibleRows, rows: np.ndarray) -> np.ndarray:
     """Return half a shortlist of these rows at random, leaning towards cheap rows, with enough groups for the quota."""
     # A uniform random number serves as each row's score.
-    log_draws = np.log(stable_draws(len(eligible.is_free), eligible.seed)[rows])
+    n_pool_rows = len(eligible.is_free)
+    log_draws = np.log(stable_draws(n_pool_rows, eligible.seed)[rows])
     return eligible.best_of(rows, eligible.log_per_cost(rows, log_draws), SHORTLIST_ROWS // 2)
 
 
 def _rows_near_targets(acquisition: Acquisition, eligible: EligibleRows) -> np.ndarray:
-    """Return the rows nearest to the first NEAR_TARGETS targets, and as many at random in case no row is near some.
+    """Return half a shortlist of rows nearest to the caller's first NEAR_TARGETS targets, and half at random.
 
-    These are the caller's targets. A model with no kernel gets only the random rows.
+    The random rows are for targets that have no row near them. A model with no kernel gets only the random rows.
     """
     fitted = acquisition.fitted_outputs[0]
     rows = np.flatnonzero(eligible.is_open)
@@ -98,8 +101,9 @@ def _rows_of_unsure_class(acquisition: Acquisition, eligible: EligibleRows, coun
     """Return a few rows for each of `count` picks: those of a large sample whose two likeliest classes are closest."""
     (fitted,) = acquisition.fitted_outputs
     rows = np.sort(eligible.sample(CLASSIFIED_ROWS))
-    source, _ = sub_pool(eligible.source, rows)  # It is padded at the end.
+    source, _ = sub_pool(eligible.source, rows)  # It may be padded at the end.
     means = np.asarray(predict_mean(fitted.belief, source.rows))[: len(rows)]
+    # A row's margin says how far its classes' means are from changing the prediction.
     margins = cast(Classes, fitted.model._classes).margins(means)
     size = min(UNSURE_PER_PICK * count, SHORTLIST_ROWS)
     log_doubt = -np.log(margins + 1e-6)  # The constant keeps it finite at a tie.
@@ -115,15 +119,16 @@ def _most_promising_rows(acquisition: Acquisition, eligible: EligibleRows, pendi
     shortlist would hold too few good rows for a large batch.
     """
     sample = eligible.sample(2 * SKETCH_ROWS)
-    x = rows_at(eligible.source, sample)
+    sample_inputs = rows_at(eligible.source, sample)
     belief = acquisition.belief
-    criterion = acquisition.criterion(is_patient=False)
+    criterion = acquisition.criterion(is_patient=False)  # Its value to beat falls at once, and not over several picks.
     is_open = eligible.is_open
     rows = np.flatnonzero(is_open)
     n_screened = max(SCREENED_ROWS, len(is_open) // SCREENING_FACTOR)
     with precision_for(belief, criterion):
-        ranker = Ranker.of(belief, criterion, pending, x, sketch_seed=eligible.seed)
-        ranker = ranker.adapted_to(x[-SKETCH_ROWS:], share_gone=1 / SCREENING_FACTOR)
+        ranker = Ranker.of(belief, criterion, pending, sample_inputs, sketch_seed=eligible.seed)
+        # These rows stand for the pool, and the best `share_gone` of them, by their means, count as already picked.
+        ranker = ranker.adapted_to(sample_inputs[-SKETCH_ROWS:], share_gone=1 / SCREENING_FACTOR)
         if len(rows) > n_screened:
             rough_ranks = ranker.ranks(eligible.source, is_open, eligible.relative_cost())
             rows = eligible.best_of_all(rough_ranks, n_screened)
