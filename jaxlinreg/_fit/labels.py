@@ -142,9 +142,10 @@ def _refuse_numbers_as_text(y: Table) -> None:
     else:
         cells = np.fromiter((tag for cell in tags for tag in cell), object)
         rows = np.repeat(np.arange(len(tags)), list(map(len, tags)))
-    stray = find_number_as_text(cells)
-    if stray is not None:
-        position, cell = stray
+    # If most cells are numbers, this is the first that is not one, or else the first number.
+    to_blame = find_number_as_text(cells)
+    if to_blame is not None:
+        position, cell = to_blame
         row = int(rows[position])
         problem = f"is the text {cell!r}, and most labels look like quantities"
         raise RowError(f"Row {row} of y {problem}. Convert them to numbers, or ask for classes.", [row], problem)

@@ -4,7 +4,8 @@ There are three kinds of model: the default Gaussian process, a polynomial, and 
 *encoded* here: a `Schema` has turned the caller's table into an array of numbers and level codes. There are n rows and
 d columns. A *width* is a length scale, and α and β are the inverse variances of the prior and of the noise. *Picks* are
 the rows that `suggest` will choose, and *pending* rows are those whose labels have not come yet. *Earlier tasks* are
-related data sets, from `suggest(earlier=...)`. The *warp* is a monotone map of the labels (see warp.py).
+related data sets, from `suggest(earlier=...)`. The *warp* is a monotone map of the labels' range onto itself. Its
+*strength* is log(slope at the low end / slope at the high end), so a strength of 0 changes nothing.
 """
 
 import dataclasses
@@ -90,9 +91,9 @@ class ModelSettings:
         warp_bounds: the least and the greatest strength of the default model's warp of the labels.
         has_known_noise: whether every label comes with its noise, so that little further noise is expected.
         noise_floor: the default model's least noise variance, as a fraction of the prior variance.
-        precision: the floating-point type. With "exact", the model computes in float64 if it needs to. A model that
-            only picks fixes its type, so as not to recompile: "float64", or "float32" with a floor under its noise.
-            Even "float32" gives way to float64 for extreme offsets or scales.
+        precision: the type that the tuned model will compute in. "exact" means `dtype`, or float64 if rounding would
+            matter. A model that is used only to pick rows fixes its type, so as not to recompile: "float64", or
+            "float32" with a floor under its noise. Even "float32" gives way to float64 for extreme offsets or scales.
         earlier_means: what earlier tasks predict, as features.
         sought_class: the position of a class whose rows are sought.
     """
@@ -144,7 +145,7 @@ class TunedModel:
         noise_shares: each label's multiplier of the tuned noise variance. It is 1, or tiny for a label that is taken as
             exact.
         kernel_with_known_level: for the default model, a function that builds its kernel with a negligible constant
-            term, so that the labels cannot shift the prior mean.
+            term, so that the labels cannot shift the prior mean. That mean is the "level" here.
     """
 
     model: Model
@@ -174,8 +175,7 @@ class TunedModel:
 def rounding_floor(n_rows: int, dtype: np.dtype, margin: float = ROUNDING_MARGIN) -> float:
     """Return the least ratio of noise variance to prior variance at which rounding is harmless, for n rows.
 
-    It is about `margin` · n · ε, for the machine epsilon ε of `dtype`. The 8 extra rows and the least result are
-    empirical.
+    It is max(margin · (n + 8) · ε, 1e-10), for the machine epsilon ε of `dtype`. The two constants are empirical.
     """
     return max(noise_over_rounding(n_rows, margin) * float(np.finfo(dtype).eps), 1e-10)
 
@@ -267,9 +267,9 @@ def _tuning_rows(settings: ModelSettings, labels: np.ndarray, rows: np.ndarray) 
     if not settings.is_process:
         return rows
     middle = labels.min() / 2 + labels.max() / 2 if len(labels) else 0
-    places_in_half = rank_within_group(labels[rows, 0] > middle)
+    n_earlier_in_half = rank_within_group(labels[rows, 0] > middle)
     # The first few rows from each half of the labels' range move to the front. The order is otherwise unchanged.
-    order = np.argsort(places_in_half >= settings.n_from_each_half, kind="stable")
+    order = np.argsort(n_earlier_in_half >= settings.n_from_each_half, kind="stable")
     return rows[order[: settings.n_tuning_rows]]
 
 
@@ -282,6 +282,7 @@ def _tune_default_model(settings: ModelSettings, untuned: TunedModel, rows: np.n
     # With no labels, a single 0 stands in, which gives a mean of 0 and a scale of 1.
     labels = untuned.labels.reshape(n, -1) if n else np.zeros((1, 1))
     family = _default_family(settings, untuned, labels)
+    # Tuning moves *coordinates*, which set the hyperparameters and have a standard normal prior. These are all 0.
     coordinates = family.coordinates()
     warp = LabelWarp(low=labels.min(), span=float(np.ptp(labels) or abs(labels.min()) or 1.0))
     if len(rows):
@@ -293,6 +294,7 @@ def _tune_default_model(settings: ModelSettings, untuned: TunedModel, rows: np.n
     warped = warp.forward(labels)
     if len(rows):
         warped = warped[rows]
+    # Each column has its own mean, and all have one standard deviation. Both are in fractions of the labels' range.
     means, deviation = means_and_deviation(warped / warp.span - warp.low / warp.span)
     variance = (warp.span * deviation) ** 2
     hyperparameters = family.hyperparameters(coordinates)
@@ -307,7 +309,7 @@ def _tune_default_model(settings: ModelSettings, untuned: TunedModel, rows: np.n
     model = Model(
         build_kernel(constant=1.0),
         alpha=1 / variance,
-        beta=1 / (variance * hyperparameters.noise),
+        beta=1 / (variance * hyperparameters.noise),  # `noise` is a variance.
         prior_mean=warp.low + warp.span * means.mean(),
     )
     return TunedModel(
@@ -406,8 +408,8 @@ def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedMod
 
 def _log_prior_of_noise(label_variance: Array, model: Model) -> Array:
     """Return the default log prior of a model's noise, which keeps a few labels from driving it to zero."""
+    # The prior is normal in log(noise variance / label variance) = −log(β · label variance), so its mean is added.
     mean, deviation = Hyperprior().noise
-    # log(β · label variance) is minus the log of the relative noise variance, so the mean is added.
     return -jnp.square((jnp.log(model.beta * label_variance) + mean) / deviation) / 2
 
 

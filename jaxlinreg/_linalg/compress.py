@@ -44,7 +44,7 @@ class Compressed:
 
 
 def compress(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes: Axes) -> Compressed:
-    """Compress labelled rows that have m features.
+    """Compress labelled rows, to whose inputs `featurize` gives m features.
 
     If there are many rows, Cholesky is tried first. The slower Householder QR is for few rows, and for features that
     are dependent or nearly so.
@@ -52,6 +52,8 @@ def compress(featurize: Featurize, data: LabelledRows, m: int, dtype: Any, axes:
     if len(data.x) <= max(m, _FEW_ROWS):
         return _compress_by_householder(featurize, data, m, dtype, axes)
     no_penalty = Penalty(ridge=jnp.zeros(m, dtype), root=None, mean=jnp.zeros((m, data.n_outputs), dtype))
+    # `fit.factor` is the R with RᵀR = ΦᵀWΦ, and `fit.status.condition` is its condition number. `fit.mean` is the
+    # least-squares w, so the new rows are R and their labels are Rw.
     fit = solve(featurize, data, no_penalty, axes)
     keeps_half_the_digits = fit.status.ok & (fit.status.condition < float(jnp.finfo(dtype).eps) ** -0.5)
     return lax.cond(
@@ -69,6 +71,7 @@ def _compress_by_householder(featurize: Featurize, data: LabelledRows, m: int, d
         """Return a chunk's W½[Φ y], its total weight, and the number of its first bad row, or `NO_ROW`.
 
         `fresh` marks the rows that no earlier chunk has counted, or is None for all. `start` is the chunk's position.
+        A bad row is one with an unusable feature, label or weight, such as a NaN.
         """
         phi, y, weight = load_chunk(featurize, chunk, fresh, dtype)
         rows = jnp.concatenate([phi, y], axis=1)
@@ -79,6 +82,7 @@ def _compress_by_householder(featurize: Featurize, data: LabelledRows, m: int, d
         )
 
     def add_chunk(carry: Any, chunk: LabelledRows, fresh: Array | None, start: Array) -> Any:
+        """Update the R, the total weight and the first bad row's number with one more chunk."""
         factor, count, bad_row = carry
         rows, chunk_count, chunk_bad_row = weighted_rows(chunk, fresh, start)
         return qr_factor(factor, rows), count + chunk_count, jnp.minimum(bad_row, chunk_bad_row)
@@ -89,7 +93,7 @@ def _compress_by_householder(featurize: Featurize, data: LabelledRows, m: int, d
         n_columns = m + data.n_outputs
         empty = jnp.zeros((n_columns, n_columns), dtype), jnp.zeros((), dtype), jnp.int32(NO_ROW)
         rows, count, bad_row = fold_rows(add_chunk, empty, data, row_size=m)
-        if axes:
+        if axes:  # Stack the R of every device, and factor them again.
             rows = qr_factor(all_gather(rows, axes))
     count = sum_over_devices(count, axes)
     status = Status.clean(dtype).flag_row(min_over_devices(bad_row, axes), Fault.DATA_ROW)

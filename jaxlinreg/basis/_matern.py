@@ -4,7 +4,7 @@ Take c centres (inducing points), and a small number δ, the *nugget*. The Nystr
 RᵀR = k(centres, centres) + δI. R⁻¹ is the *whitening matrix*, which the code calls `root`. If the centres include the
 labelled rows, these features give the Gaussian process's mean, up to the nugget (Williams and Seeger, 2001). Away from
 the centres their squared norm falls short of 1, by the *residual variance*. A few random Fourier features are scaled at
-each row so that their squared norm is that variance, which is nearly zero at a centre. `Factored` joins the two sets.
+each row so that their squared norm is that variance, which is nearly zero at a centre.
 
 Inputs have n rows and d columns, and there are w frequencies. A *width* is a length scale. A categorical column holds
 *codes*, which are numbers that each stand for one level.
@@ -32,8 +32,8 @@ from ._radial import HasWidth, scaled_squared_distances
 
 # Up to this many categorical columns, each is a separate term of the distance, and the compiler fuses their sum.
 _FEW_CATEGORIES = 16
-# The nugget leaves a residual variance even at the centres. This fraction of its mean is subtracted at every row.
-# The value is empirical.
+# The nugget leaves a residual variance even at the centres. This fraction of its mean over the centres is
+# subtracted at every row. The value is empirical.
 _SLACK_SHARE = 0.8
 
 
@@ -51,7 +51,7 @@ class Matern(HasWidth):
         centers: the inducing points, (c, d), or (c,) for scalar inputs.
         width: the length scale: a scalar or one per input, (d,).
         frequencies: those of the random Fourier features, in cycles per width, (d, w). Use standard normal draws,
-            divided by about π times the spacing of the centres.
+            divided by about π times the distance between neighbouring centres, in widths.
         categorical: the positions of the columns that hold codes.
         nugget: δ, often called jitter, which lets centres repeat. By default it is c + 8 times the machine epsilon of
             `centers`, the size of the rounding error in their kernel matrix. A smaller δ is raised to the default for
@@ -106,7 +106,7 @@ class Matern(HasWidth):
         return Matern.prepare(self, x.dtype).features(x)
 
     def prepare(self, dtype: np.dtype) -> Basis:
-        """Return the same features as a `Factored`, in which R⁻¹ has been computed once."""
+        """Return the same features as a `Factored`, a basis that holds R⁻¹ ready computed."""
         # A model that was made in float64 needs a larger nugget to be factored in float32.
         nugget = max(self.nugget, default_nugget(len(self.centers), dtype))
         return _as_factored(self, whitening_matrix(self.kernel(self.centers.astype(dtype)), nugget), nugget)
@@ -172,7 +172,7 @@ class SparseMatern(Matern):
 
 @pytree
 class _FlaggedVariance(Basis):
-    """A basis whose one feature is `flagged_variance`, to be the `extra` of a `Factored`."""
+    """A basis whose one feature is `flagged_variance`, which a `Factored` adds to the residual variance."""
 
     variances: Array
 
@@ -205,7 +205,11 @@ def _accurate_cholesky(kernel_matrix: Array, nugget: float | Array) -> Array:
 
 
 def _as_factored(basis: Matern, root: Array, nugget: float) -> Factored:
-    """Return the basis as a `Factored`, given its whitening matrix `root` = R⁻¹ and the nugget that is in R."""
+    """Return the basis as a `Factored`, given its whitening matrix `root` = R⁻¹ and the nugget that is in R.
+
+    Its features are [kernel(x) · root, s(x) · waves(x)], with s(x)² = 1 − ‖kernel(x) · root‖² − slack. No `plain`
+    features come before them.
+    """
     return Factored(
         plain=None,
         kernel=_MaternColumns(basis),
