@@ -8,8 +8,8 @@ Along a direction λ with positive entries, a point with utilities u has the *ra
 r(λ) is the greatest radius of its points. The volume that the front dominates is proportional to the mean of r(λ)ᵗ over
 directions (Zhang and Golovin, 2020). So the front is kept as one radius for each direction.
 
-A row's gain along a direction is the least of its outputs' expected gains in radius, each a softplus of its distance
-past the front. The mean over directions is a smooth and cheap stand-in for the expected hypervolume improvement.
+A row's gain along a direction is minⱼ E[max(uⱼ/λⱼ − r(λ), 0)], with each expectation approximated by a softplus.
+The mean over directions is a smooth and cheap stand-in for the expected hypervolume improvement.
 """
 
 import functools
@@ -155,7 +155,8 @@ class Front:
     def radii_after_pick(self, means: Sequence[Array], deviations: Sequence[Array]) -> Array:
         """Return the front's radii once one row has joined it.
 
-        Each of the row's outputs counts as one deviation better than its mean, or that much further from its aim.
+        Each of the row's outputs counts as one deviation better than its mean, or that much further from its aimed
+        value if it has one.
         """
         bonuses = [deviation if sign else -deviation for deviation, sign in zip(deviations, self.signs, strict=True)]
         return jnp.maximum(self.radii, self.radii_of(means, bonuses))
@@ -187,6 +188,7 @@ class Front:
         if not self.signs[output]:
             # A label cannot do better than hit its aimed value, and may miss on either side. So the gain is divided by
             # (1 + deviation / headroom)², where the headroom is the distance from the front to that value.
-            headroom = jnp.maximum(-self.reference[output] / self.extent[output] - threshold, _MIN_HEADROOM)
+            scaled_utility_of_hit = -self.reference[output] / self.extent[output]
+            headroom = jnp.maximum(scaled_utility_of_hit - threshold, _MIN_HEADROOM)
             log_gain -= 2 * jnp.log1p(scaled_deviation / headroom)
         return log_gain

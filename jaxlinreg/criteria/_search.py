@@ -88,7 +88,7 @@ class UpperBound(_SingleObjective):
         """Return values that sort the rows as their scores do, allowing for any costs, (n,). The highest is picked."""
         if rows.cost is not None:
             return super().rank(rows)
-        # Without costs a shared offset does not change the order, and the centred mean has more digits.
+        # Without costs a shared offset does not change the order, and the mean less that offset has more digits.
         return _upper_bound(self, rows.centered_mean, rows)
 
 
@@ -249,7 +249,10 @@ class ExpectedImprovement(_SingleObjective):
         return self.replace(best=jnp.where(is_better, row.mean, self.best), _recent_picks=self._recent_picks + 1)
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
-        """Return a copy for a round of a backtest, whose value to beat is the best prediction at the labelled x."""
+        """Return a copy for a round of a backtest, whose value to beat is the best prediction at the labelled x.
+
+        best(1) is the highest of those predictions, and best(-1) is the lowest.
+        """
         return self.replace(best=as_label(best(_sign(self)), "best"))
 
 

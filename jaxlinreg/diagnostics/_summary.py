@@ -1,6 +1,6 @@
 """`summary` says what a model learnt: each input's importance and width (length scale), and the noise.
 
-An *input* is one column, or all the columns of an embedding. A *belief* is a prior or a posterior.
+An *input* is one column, or all the columns of an *embedding*, which is a vector of many columns in one unit.
 """
 
 import dataclasses
@@ -27,7 +27,10 @@ _MOST_INPUTS_PRINTED = 40
 
 
 class _Examined(NamedTuple):
-    """The belief about one output, and the rows that it is examined on. There may be no rows."""
+    """The belief about one output, and the rows that it is examined on. There may be no rows.
+
+    In `inputs`, `x` is the encoded rows, `names` names each input, and `columns` gives each input's positions in `x`.
+    """
 
     belief: SingleBelief
     inputs: NamedInputs
@@ -163,7 +166,7 @@ def _examine(belief: SingleBelief, x: Table | None) -> _Examined:
     if x is not None:
         belief = with_columns_resolved(belief, x)  # This looks up in x any columns that the kernel names.
         return _Examined(belief, name_inputs(belief, sampled_rows(belief, x), x))
-    rows = labelled_rows(belief)
+    rows = labelled_rows(belief)  # Only a `Process` keeps any.
     if rows is None:
         belief = _with_own_names(belief)
         rows = np.zeros((0, least_column_count(model_of(belief))))

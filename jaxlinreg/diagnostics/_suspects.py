@@ -15,6 +15,7 @@ from .._runtime.types import Table
 from ..tables._classes import Classes
 
 # A Gaussian process splits more rows than this into random parts, and predicts each row from its own part alone.
+# A model over a basis always has one part.
 _MAX_PART_ROWS = 6144
 # The errors of numeric labels are found at most this many times, with more of the worst labels discounted each time.
 _MAX_ROUNDS = 3
@@ -30,8 +31,8 @@ def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
 
     Each label is predicted from the others. A numeric label is ranked by its error, in standard deviations. A class is
     ranked mainly by how much the row's prediction differs from those of its class's other rows. If a row may have
-    several classes, it is ranked by how far a prediction lies on the wrong side of the threshold. With several outputs,
-    a row is ranked by its most doubtful label.
+    several classes, it is ranked by how far a prediction lies on the wrong side of the threshold above which a class
+    counts as present. With several outputs, a row is ranked by its most doubtful label.
 
     Rows with an infinite label come first. Rows with a missing label come last, unless the outputs have separate models
     and another of the row's labels is known.
@@ -47,8 +48,8 @@ def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
     """
     # This turns float64 on if the belief needs it, and silences warnings of lost digits.
     with precision_for(belief), collecting(PrecisionWarning):
-        outputs = belief._pair_with_labels(x, y) if isinstance(belief, Separate) else [(belief, y)]
-        doubts = np.max([_doubts(output, x, labels) for output, labels in outputs], axis=0)
+        beliefs_and_labels = belief._pair_with_labels(x, y) if isinstance(belief, Separate) else [(belief, y)]
+        doubts = np.max([_doubts(single, x, labels) for single, labels in beliefs_and_labels], axis=0)
     return np.argsort(-doubts, kind="stable")
 
 
@@ -102,7 +103,8 @@ def _doubts_of_classes(model: Model, classes: Classes, x: np.ndarray, indicators
     """Return each row's doubt, (n,), from the leave-one-out means of the class indicators, (n, classes).
 
     An indicator is 1 for a row's class and 0 for the others. `Classes.doubts` gives only the lead of a wrong class,
-    which is one part of the doubt in this file's sense.
+    which is one part of the doubt in this file's sense. If a row may have several classes, it gives the whole doubt:
+    the furthest that any mean lies on the wrong side of `classes.threshold`.
     """
     means = np.asarray(leave_one_out(model, x, indicators).mean)
     leads = classes.doubts(indicators, means)
