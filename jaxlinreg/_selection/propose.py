@@ -36,7 +36,7 @@ from .picks import RowAttributes
 from .pools.pool import Chunk, HeldPool
 from .request import SCORES_HAVE_NO_DERIVATIVE, as_job
 
-# A method with no lookahead picks among the spread, so it can make no more picks than that has points.
+# A method with no lookahead picks among the spread, so it can make no more picks than the spread has points.
 MAX_PROPOSALS = SPREAD_POINTS
 
 # The settings below are empirical.
@@ -49,7 +49,7 @@ _JITTER_ELSEWHERE = 0.1
 # The ascent makes this many steps, none of which is longer than this in the unit cube.
 _N_STEPS = 50
 _LONGEST_STEP = 0.2
-# In a search for an optimum, any two points differ in at least one input by this fraction of its range.
+# In a search for an optimum, a pick differs from other picks and pending rows by this fraction of some input's range.
 _LEAST_SEPARATION = 1e-3
 
 
@@ -124,7 +124,9 @@ def _has_categorical_column(part: Component) -> bool:
 
 
 def _stand_in_pool(region: Region) -> Array | Source:
-    """Return points all over the region. They supply the centres, if a kernel must be turned into Nyström features.
+    """Return the spread as inputs, to stand for a pool while the job is made.
+
+    It supplies the centres, if a kernel must be turned into Nyström features.
 
     Under jit they are an array. Otherwise they are a `Source`, which makes them only if they are read.
 
@@ -155,8 +157,10 @@ class _SpreadOnDemand:
 def _propose_program(job: SelectionJob, region: Region, key: Array) -> tuple[Proposal, Status]:
     """Do all of `propose` as one program. Points spread over the region serve as the pool, where one is needed."""
     job, region = lax.stop_gradient((job, region))
-    # `prepare` needs only some rows like the inputs, so it gets two: the lows and the highs.
+    # `prepare` computes the criterion's constants and the feature map. It reads only the shape and the type of a row,
+    # so it gets two rows: the lows and the highs.
     prepared = prepare(job, region.bounds.T)
+    # A box's spread is random, unless it must be even. A Sobol sequence is more even, but needs a slow import.
     needs_even_spread = not job.method.has_lookahead or averages_over_the_pool(job.criterion)
     spread = region._reference_points(prepared.space.dtype, use_sobol=needs_even_spread)[:SPREAD_POINTS]
     pool = HeldPool(region._from_cube(spread), prepared.space)
@@ -203,6 +207,7 @@ def _search_region(problem: PoolProblem, region: Region, spread: Array, key: Arr
         tried = _points_to_try(key, region, spread, state.peaks)
         is_open = _is_open(job, tried, state.taken)
         pool = HeldPool(region._from_cube(tried), space)
+        # The lookahead changes here if the criterion's `among` adapts it to the tried points.
         lookahead, ranks, status = state.lookahead.rank_all(job, pool, is_open, state.status)
         ranks = jnp.where(is_open, ranks, -jnp.inf)
 
@@ -239,7 +244,8 @@ def _points_to_try(key: Array, region: Region, spread: Array, peaks: Array) -> A
     offsets = (uniform[:, 1:] - 0.5) * jnp.where(is_near_peak, _JITTER_NEAR_PEAK, _JITTER_ELSEWHERE).astype(
         spread.dtype
     )
-    return region._geometry.nearest(jnp.where(is_near_peak, jnp.resize(peaks, anywhere.shape), anywhere) + offsets)
+    unjittered = jnp.where(is_near_peak, jnp.resize(peaks, anywhere.shape), anywhere)
+    return region._geometry.nearest(unjittered + offsets)  # This projects them onto the region.
 
 
 def _best_starts(tried: Array, ranks: Array) -> Array:
@@ -278,6 +284,7 @@ def _ascend(ranks_at: Callable[[Array], Array], region: Region, starts: Array) -
         ranks, pull_back = jax.vjp(ranks_at, points)
         (gradients,) = pull_back(jnp.ones_like(ranks))
         gradients = jnp.nan_to_num(gradients, posinf=0, neginf=0)
+        # For a step s that lowers the gradient by y, the Barzilai–Borwein size is s·s / s·y.
         curvature = ((points - old.points) * (old.gradients - gradients)).sum(1)
         barzilai_borwein = squared_norms(points - old.points) / curvature
         # Where the criterion is not concave along the step, the next one is simply longer. The factor of 4, here and

@@ -10,9 +10,9 @@ several rows that are likely to be picked soon, and one matrix product gives the
 distances from the last few rounds' rows are *cached*. Picks then cost O(n) each, for as long as the exact rule chooses
 a cached row. A wrong guess costs only time.
 
-The pool has n rows. A row is *free* if the mask, the earlier picks and the quotas allow it. A *slot* is a place for one
-row in the cache. `rows` holds rows' attributes, and `ids` their indices in the whole pool. The `rank` of a `BestRow` is
-the value that it won by: a row's distance, or a cluster's sum.
+The pool has n rows of m features φ. A row is *eligible* if the caller's mask allows it, and *free* if the earlier picks
+and the groups' quotas do too. `rows` holds rows' attributes, and `ids` their indices in the whole pool. A `BestRow` is
+an argmax, whose `rank` is the maximum: a row's distance, or a cluster's sum. `pool.call` supplies a step's `axes`.
 """
 
 import jax
@@ -48,7 +48,10 @@ _ROWS_FOR_ORIGIN = 64
 
 @pytree
 class _Clusters:
-    """Each row's distance from its nearest centre, (n,), and that centre's number, (n,)."""
+    """Each row's distance from its nearest centre, (n,), and that centre's number, (n,).
+
+    Centres are numbered from 0: the labelled rows, then the pending ones, then the picks.
+    """
 
     distance: Array
     centre: Array
@@ -124,8 +127,8 @@ class CoverageMethod(Method):
         def pick(state: LoopState[_CoverageState]) -> LoopState[_CoverageState]:
             positions, slots = pool.call(_guess_next_picks, state, rows.ids, size=n_guesses)
             phi, guessed_rows = pool.call(_gather_guesses, pool.take(positions), rows, positions)
-            # On a CPU, a row's distances take one number for each guess. A GPU, whose plan has counted loops, forms the
-            # differences of all m features, and a `row_size` of 0 stands for m.
+            # `row_size` is how many numbers the pass holds for each row. On a CPU that is one for each guess. A GPU,
+            # whose plan has counted loops, forms the differences of all m features, and 0 stands for m.
             row_size = 0 if plan.has_counted_loops else len(phi)
             distances = pool.map(_distances_from_guesses, (phi, origin), from_origin, row_size=row_size)
             arguments = state, guessed_rows, distances, slots, rows
@@ -182,7 +185,8 @@ def _assign_to_centres(centres: HeldPool | None, chunk: Chunk) -> _Clusters:
 
     row_size = max(space.m, len(phi))
     centre = fold_rows(try_more_centres, lax.stop_gradient(clusters), centre_inputs, row_size).centre
-    # The distance from the chosen centre is computed again, exactly and with its derivatives.
+    # The distance from the chosen centre is computed again, exactly and with its derivatives. Both branches give the
+    # same features, from whichever are fewer: all the centres, or one centre for each row.
     if len(centres) <= len(phi):
         centre_features = centres.gathered_features()[centre]
     else:
@@ -227,13 +231,14 @@ def _guess_next_picks(state: LoopState[_CoverageState], ids: Array, *, axes: Axe
     distance = jnp.where(state.free, partition.clusters.distance, 0)
     centre = partition.clusters.centre
     farthest = max_over_devices(jax.ops.segment_max(distance, centre, len(partition.sums)), axes)
-    # A free row's priority is from 0 to 1, and is high for a far row of a cluster with a large sum. The next pick has
-    # 2, a row that is not free has −1, and an empty slot has −2.
+    # A free row's priority is (distance / its cluster's farthest) · √(its cluster's sum / the largest sum), from 0
+    # to 1. The next pick has 2, a row that is not free has −1, and an empty slot has −2.
     priority = jnp.nan_to_num(distance * (jnp.sqrt(partition.sums / partition.sums.max()) / farthest)[centre])
     priority = jnp.where(ids == partition.next_pick.index, 2, jnp.where(state.free, priority, -1))
     # A device's indices are consecutive. An empty slot, or another device's row, gets an out-of-range position.
     cached_positions = jnp.where(cached_ids >= ids[0], cached_ids - ids[0], len(ids))
-    guesses = shortlist(priority.at[cached_positions].set(-1, mode="drop"), size)
+    uncached_priority = priority.at[cached_positions].set(-1, mode="drop")
+    guesses = shortlist(uncached_priority, size)
     cached_priority = max_over_devices(jnp.take(priority, cached_positions, fill_value=-2), axes).astype(jnp.float32)
     _, evicted_slots = lax.top_k(-cached_priority, len(cached_ids) // _CACHED_ROUNDS)
     return guesses, evicted_slots
@@ -265,7 +270,7 @@ def _pick_while_cached(
 ) -> LoopState[_CoverageState]:
     """Put the guesses and their distances, (n, guesses), in these slots. Then pick while the next pick is cached.
 
-    A round makes no more picks than a block has steps, which on a CPU is as many as the cache has slots.
+    A round makes at most `plan.block_size` picks, or on a CPU at most as many as the cache has slots.
     """
     cache = jax.tree.map(
         lambda cached, new: cached.at[slots].set(new),
@@ -279,7 +284,7 @@ def _pick_while_cached(
 
     def pick(_: Array, carry: tuple[_Partition, Picks, Array]) -> tuple[_Partition, Picks, Array]:
         partition, picks, free = carry
-        is_picked = can_pick_next(carry)
+        is_picked = can_pick_next(carry)  # A counted loop goes on after this is False, and must then change nothing.
         slot = cache.rows.position_of(partition.next_pick.index)
         centre = n_first_centres + picks.count
         from_pick = jnp.where(rows.ids == partition.next_pick.index, 0, cache.distances[slot])

@@ -1,9 +1,9 @@
 """Greedy selection on a Gaussian process from a small pool, by the pool's dense posterior covariance Σ.
 
 Every row's variance is kept exact, so no bounds are needed, and the *shortlist* that picks are made from is the whole
-pool. Observing row j turns Σ into Σ − uuᵀ, where u = Σⱼ / √(Σⱼⱼ + noise) is the pick's *downdate*. `pick_a_block` keeps
-the downdates of a block of picks apart, and one matrix product then applies them to Σ. A few picks read only their own
-rows of Σ, so for at most `FEW_PICKS` picks by marginals, Σ is never formed.
+pool. Observing row j turns Σ into Σ − uuᵀ, where u = Σⱼ / √(Σⱼⱼ + noise) is the pick's *downdate*. `pick_a_block` makes
+a series of picks, a *block*, and only stores their downdates. One matrix product then applies them all to Σ. A pick
+reads only its own row of Σ, so for at most `FEW_PICKS` picks by marginals, Σ is never formed.
 
 There are two steps, which are compiled separately unless the whole selection is traced as one function. The first
 computes Σ. The second makes the picks from Σ alone, so it serves any kernel and any number of labels without being
@@ -13,7 +13,8 @@ This module has the loop over blocks. It also has the shortlist for criteria tha
 its own mean and variance, which `lazy_process` uses too. `dense_trace` has the shortlist for `IOptimal`.
 
 `rows` holds the rows' attributes, such as their indices and costs. A row is *eligible* if the caller's mask allows it,
-and *free* if, besides, no pick or full quota has used it up.
+and *free* if, besides, no pick or full quota has used it up. A `Scorer` is the criterion as the picks so far have left
+it. `pool.call_optimised` runs a function as a compiled step, and supplies the mesh `axes` that split the pool.
 """
 
 from typing import Any, NamedTuple, Protocol, Self, cast
@@ -89,7 +90,10 @@ class MarginalShortlist:
     def observing(
         self, downdates: CovarianceDowndates, position: Array, slot: Array, is_picked: Array
     ) -> tuple[CovarianceDowndates, Marginals]:
-        """Add this row's downdate, if it `is_picked`. Return the downdates, and the row's marginals from before."""
+        """Add this row's downdate as number `slot` of the block, if it `is_picked`.
+
+        Return the downdates, and the row's marginals from before.
+        """
         new_downdates, _ = self.covariance.observing(downdates, position, slot, is_picked)
         return new_downdates, rows_at(self.marginals(downdates), position[None])
 
@@ -119,7 +123,8 @@ def makes_few_picks(job: SelectionJob) -> bool:
 def select_by_marginals(problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
     """Make the picks from a small pool, for a criterion that scores each row from its own mean and variance."""
     job, pool = problem.job, problem.pool
-    dense = pool.call_optimised(_dense_marginals, job, problem.first_rows(len(pool)), problem.rows, problem.eligible)
+    held_pool = problem.first_rows(len(pool))  # These are all of this device's rows.
+    dense = pool.call_optimised(_dense_marginals, job, held_pool, problem.rows, problem.eligible)
     if not makes_few_picks(job):
         return select_in_blocks(problem, plan, dense)
     arguments = dense, job.limits, problem.rows, problem.eligible, problem.status
@@ -144,6 +149,7 @@ def _dense_marginals(
     predictor = cast(FunctionSpace, job.view).predictor(x, pool.space.dtype)
     noise = rows.noise_variances(predictor.noise)
     if makes_few_picks(job):
+        # `n_rows` is how many variances will be asked for, which affects only the speed.
         moments, status = ProcessMoments.given_pending(predictor, job.pending, x, n_rows=len(x))
         covariance, means = covariance_on_demand(moments, x, noise)
     else:
@@ -179,9 +185,11 @@ def _pick_one_block(
     """Make all the picks as one block, whose downdates need never be applied to Σ."""
     rows, state = _first_state(dense, limits, rows, eligible, status, axes)
     shortlist = cast(MarginalShortlist, dense.shortlist)
-    # No row is outside the shortlist, so there is no outside bound, and the first pick is certain.
+    # No row is outside the shortlist, so there is no outside bound. The pick that is made at the present count, the
+    # block's first, is certain to be the greedy one, so it skips the tests that can end a block.
     block = pick_a_block(shortlist, rows, state, plan, best_bound_outside=None, n_picks_when_certain=state.picks.count)
-    return block.picks, replace(shortlist.covariance, variance=block.downdates.variance).check_variances(state.status)
+    with_final_variances = replace(shortlist.covariance, variance=block.downdates.variance)
+    return block.picks, with_final_variances.check_variances(state.status)
 
 
 _DenseState = LoopState[tuple[DenseShortlist, Scorer]]

@@ -1,9 +1,9 @@
 """Greedy selection by `IOptimal` on a Gaussian process, from the dense covariance Σ of a small pool and its targets.
 
-The *targets* are the inputs whose variance is to be lowered, and target t has the weight wₜ. Row i scores the fall in
+The *targets* are the inputs whose variance is to be lowered, and target k has the weight wₖ. Row i scores the fall in
 their weighted variance that its label would bring (Cohn, Ghahramani and Jordan, 1996):
 
-    Nᵢ / (Σᵢᵢ + noise),  where the *numerator* Nᵢ is the sum over the targets of wₜ Σᵢₜ².
+    Nᵢ / (Σᵢᵢ + noise),  where the *numerator* Nᵢ is the sum over the targets k of wₖ Σᵢₖ².
 
 A belief may predict several quantities, or *outputs*, each with its own Σ. A row's score is then the sum of its scores
 for the outputs, each divided by (that output's mean target variance + noise) from before the first pick.
@@ -52,21 +52,23 @@ _PREPARED_PER_PICK = 2
 class DenseTraceMethod(Method):
     """Greedy selection by `IOptimal` for beliefs with kernels, where the pool and the targets are small."""
 
-    # Σ covers fixed rows only, so `propose` cannot ascend a score. Every output's variance counts.
+    # Σ covers fixed rows only, so `propose` cannot ascend a score.
     has_lookahead = False
+    # Every output's variance counts.
     serves_all_outputs = True
 
     def needs_weights(self, criterion: Any, model: Model, n_rows: int) -> bool:
         """Ask for a Gaussian over a basis's weights for `AOptimal`, or if Σ would have too many rows or targets."""
-        if not has_targets(criterion):  # The trace is then that of the covariance of the basis's weights.
+        if not has_targets(criterion):  # This is `AOptimal`, which lowers the trace of the weights' covariance.
             return True
+        # With `targets` of None, the pool is its own targets.
         n_targets = 0 if criterion.targets is None else len(criterion.targets)
         return max(n_rows, n_targets) > DENSE_ROWS
 
     def simplify_job(self, job: SelectionJob, x: Array) -> SelectionJob:
-        """Drop weighted targets that are the pool's own rows, and keep their weights. Σ then needs no more columns.
+        """Set the targets to None if they have weights and equal the pool x, so that Σ needs no columns for them.
 
-        Nothing is dropped under tracing, or if the pool is split among devices.
+        The weights are kept. Nothing changes under tracing, or if the pool is split among devices.
         """
         if target_weights(job.criterion) is None or is_staging() or is_sharded(x):
             return job
@@ -148,7 +150,7 @@ class _TargetedOutput:
         return jnp.maximum(downdates.numerators, 0) / label_variance
 
     def is_accurate(self, downdates: _NumeratorDowndates, position: Array) -> Array:
-        """Say whether this row's numerator has kept half its digits. If not, the next block computes it afresh."""
+        """Say whether this row's numerator has kept half its digits: N ≥ √ε · N at the start of the block."""
         return downdates.numerators[position] >= epsilon(self.weights) ** 0.5 * cast(Array, self.numerators)[position]
 
     def observing(
@@ -160,8 +162,9 @@ class _TargetedOutput:
         """
         earlier = downdates.covariance.vectors
         covariance, downdate = self.covariance.observing(downdates.covariance, position, slot, is_picked)
-        # The downdate is a linear combination of a row of the block's first Σ and the earlier downdates. So its image
-        # Σ(w∘u) is the same combination of their images.
+        # For row j, u = c · (Σⱼ − the sum of vⱼ v over the block's earlier downdates v), with Σ from the block's start.
+        # So its image Σ(w∘u) is the same combination of their images. The `downdate_scale` c is 1 / √(row j's current
+        # variance + noise), or 0 if it is not picked.
         image = cast(Array, self.products)[prepared_number] - dot(earlier[:, position], downdates.images)
         image *= self.covariance.downdate_scale(downdates.covariance, position, is_picked)
         weighted = self.weights * downdate
@@ -181,7 +184,7 @@ class _TargetShortlist:
 
     Attributes:
         outputs: the covariance of each output.
-        prepared: the positions of the rows that this block can pick, or None between blocks.
+        prepared: the positions of the rows whose images are computed, or None between blocks. No other can be picked.
     """
 
     outputs: tuple[_TargetedOutput, ...]

@@ -18,9 +18,10 @@ and its variance given the first few labels. Then each round has two stages:
 Where a criterion's scores can rise, old scores bound nothing, and each pick is applied to every row in a pass. A small
 pool needs no bounds, and goes to `dense_process`.
 
-Below, `kernel` is the posterior kernel, and its `sqrt_precision` is nonzero for each slot that holds an observed
-row. `rows` holds rows' attributes, such as their indices and costs. `pool.call`, `call_optimised` and
-`call_fully_optimised` all run a function as a compiled step, and differ only in how hard the compiler optimises it.
+Below, `kernel` is the posterior kernel. Its `sqrt_precision` is 1 / √(α · noise variance) in each slot that holds an
+observed row, and otherwise 0. `rows` holds rows' attributes, such as their indices and costs, and `free` marks those
+that the mask, the picks and the quotas allow. `pool.call`, `call_optimised` and `call_fully_optimised` all run a
+function as a compiled step and supply its `axes`. They differ only in how hard the compiler optimises it.
 """
 
 from typing import NamedTuple, cast
@@ -74,7 +75,8 @@ class LazyProcessMethod(Method):
     def lookahead(self, problem: PoolProblem) -> tuple[_ProcessLookahead, Status]:
         """Return the process and the criterion given the pending rows, with a slot for each of the job's picks."""
         job = problem.job
-        # `propose` asks for a few variances at a time, so inverting the Cholesky factor would not save time.
+        # A job that makes picks comes from `propose`, which asks for a few variances at a time. Any other comes from
+        # `score`, which asks for the whole pool's.
         return _begin(problem, room=job.capacity, n_rows=0 if job.makes_picks else len(problem.pool))
 
     def select(self, problem: PoolProblem, plan: BlockPlan) -> tuple[Picks, Status]:
@@ -85,7 +87,7 @@ class LazyProcessMethod(Method):
         # The process must be able to hold the labelled rows and the picks.
         check_row_count(cast(FunctionSpace, job.view).n_rows + job.capacity)
         block_size = min(SPARE_ROWS, job.capacity)
-        # A block is written to the slots whole, even where only its first picks are made.
+        # A *block* is the picks from one shortlist. It writes `block_size` slots, even if it makes fewer picks.
         lookahead, status = _begin(problem, room=job.capacity + block_size, n_rows=len(pool))
         if job.criterion.scores_can_rise:
             return _select_by_passes(problem, replace(plan, block_size=1), lookahead, status)
@@ -132,7 +134,7 @@ class _TighteningQueue:
     """The rows whose bounds are to be tightened next, and the ranks that choose them.
 
     Attributes:
-        ranks: an upper bound on each row's rank, (n,).
+        ranks: an upper bound on each row's rank, (n,), or −inf for a row that cannot be picked.
         best_exact_ranks: the best ranks that were made exact in this round, from the highest. The last is the cut.
         positions: where the queued rows are in the pool. Only the first `count` of them mean anything.
         count: how many rows are queued on this device.
@@ -236,7 +238,7 @@ def _tighten_queued(
     lookahead: _ProcessLookahead, queued: HeldPool, marginals: Marginals, rows: RowAttributes, queue: _TighteningQueue
 ) -> _TighterBounds:
     """Compute the queued rows' variances given the queue's number of slots. `marginals` and `rows` are the pool's."""
-    # A device with only as many rows as the queue is long has taken them all, in the pool's order and not the queue's.
+    # `queued` is in the queue's order, unless the queue is as long as this device's pool, which `take` returns as is.
     is_in_pool_order = len(queued) == len(rows.ids)
 
     def one_batch(number: Array, tighter: _TighterBounds) -> _TighterBounds:
@@ -285,7 +287,7 @@ def _record_and_queue_next(
     is_above_cut = ranks > cut
     ties_with_best = at_least(ranks, best_exact_rank) & (ranks > -jnp.inf)
     is_too_loose = (n_slots < n_used) & (is_above_cut | ties_with_best)
-    # Double the fewest slots, and round up to a number that `variance_bounds` has a compiled branch for.
+    # Double the fewest slots, and round up to a multiple of `step`. `variance_bounds` has a branch for each multiple.
     step = leading_step(len(sqrt_precision))
     doubled = -(-2 * n_slots.min(where=is_too_loose, initial=n_used) // step) * step
     # Past two thirds of the slots, all of them would cost little more.
@@ -346,6 +348,7 @@ def _pick_from_shortlist(
     moments = lookahead.moments
     covariance, _ = dense_covariance(moments, x, rows.noise_variances(moments.predictor.noise))
     state = LoopState(picks, free, method_state=lookahead.scorer, status=status, is_running=jnp.bool(True))
+    # The best bounds are exact, so the pick that is made at the present count is certain to be the greedy one.
     block = pick_a_block(
         MarginalShortlist(marginals, covariance),
         rows,
@@ -358,7 +361,8 @@ def _pick_from_shortlist(
     is_made = jnp.arange(plan.block_size) < block.picks.count - picks.count
     # The block's unused places get a precision of zero, which leaves their slots unused.
     sqrt_precision = jnp.where(is_made, moments.kernel.sqrt_precision_for(covariance.noise[block.positions]), 0)
-    moments, factor_status = moments.extended(moments.predictor.embed_sound_rows(x[block.positions]), sqrt_precision)
+    embedded_picks = moments.predictor.embed_sound_rows(x[block.positions])  # A valid row replaces any invalid one.
+    moments, factor_status = moments.extended(embedded_picks, sqrt_precision)
     status = replace(covariance, variance=block.downdates.variance).check_variances(status)
     status = status.flag(~factor_status.ok, factor_status.fault, factor_status.detail)
     variances = covariance.variances(block.downdates)
@@ -405,7 +409,7 @@ def _select_by_passes(
 def _rank_whole_pool(
     scorer: Scorer, marginals: Marginals, rows: RowAttributes, picks: Picks, free: Array, *, axes: Axes
 ) -> tuple[Scorer, Array]:
-    """Show the criterion the whole pool, if it asks. Return the scorer for the next pick, and the rows' ranks by it."""
+    """Let the criterion's `among` adapt it to the rows that are left. Return that scorer, and the rows' ranks by it."""
     scorer = scorer_among(scorer, marginals, rows, picks, free, axes=axes)
     return scorer, scorer.open_ranks(marginals, rows, picks, free)
 
@@ -423,4 +427,6 @@ def _subtract_last_pick(shared: tuple[PosteriorKernel, Array], chunk: Chunk, var
     kernel, direction = shared
     rows = kernel.prior.embed(chunk.x)
     lowered = variance - jnp.square(dot(kernel.prior_with_slots(rows), direction))
-    return jnp.maximum(clamped_variance(lowered, kernel.inverse_alpha * kernel.prior.variances(rows)), 0)
+    prior_variance = kernel.inverse_alpha * kernel.prior.variances(rows)
+    # `clamped_variance` lifts a variance to ε · prior_variance, but leaves one that is too negative to be rounding.
+    return jnp.maximum(clamped_variance(lowered, prior_variance), 0)

@@ -46,7 +46,7 @@ class Chunk:
         x: the inputs as they are stored, (n, d).
         cached_features: their features, (n, m), if the pool has cached them.
         residual_stds: the rows' residual standard deviations, (n,), if their features are to be *unmixed*, which skips
-            a Nyström basis's costly matrix product. `UnmixedPool`, below, defines both.
+            a Nyström basis's costly matrix product. `UnmixedPool`, below, defines "residual" and "unmixed".
     """
 
     def __init__(
@@ -120,7 +120,7 @@ class Pool(Protocol):
         """Return the length of a shortlist to `take` from this pool."""
 
     def proposing_size(self, plan: BlockPlan) -> int:
-        """Return how many rows to propose picks from, when a pass must then test the proposals."""
+        """Return the length of a shortlist whose picks are tentative, until a pass tests them against every row."""
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         """Return fn(*arguments, **options), for a step that makes no pass. `fn` also gets `axes`, if it takes them.
@@ -194,7 +194,8 @@ class HeldPool:
             return fn(shared, Chunk(self.space, *stored), *chunk_per_row)
 
         stored = self.x, self.phi, self.residual_stds
-        # Slicing a chunk copies it, which on a CPU takes as long as a *narrow* product, of fewer than m columns.
+        # A *narrow* pass holds fewer than m numbers a row. Slicing out a chunk copies its features, which on a CPU
+        # takes as long as such a pass, so stored features are not sliced for it.
         has_features = self.keeps_features or (is_identity(self.space.basis) and self.x.dtype == self.space.dtype)
         is_narrow = 0 < row_size < self.space.m and len(self) * row_size <= _UNCHUNKED_ENTRIES
         if unchunked or (has_features and is_narrow):
@@ -208,7 +209,7 @@ class HeldPool:
             stored, is_real, *chunk_per_row = rows
             # The last chunk may overlap the one before it. `is_unseen` then marks the rows not yet summed.
             is_counted = is_real if is_unseen is None else is_real & is_unseen
-            no_bad_rows = None
+            no_bad_rows = None  # `sum_rows` also takes a mask of rows to report as faults.
             return fn(shared, Chunk(self.space, *stored), is_counted, *chunk_per_row), no_bad_rows
 
         n_real = len(self) if self.n_real is None else self.n_real
@@ -235,7 +236,10 @@ class HeldPool:
         return all_gather(phi, self.axes)
 
     def on_every_device(self) -> "HeldPool":
-        """Return a pool of all the devices' rows, the same on each device. Its inputs are this pool's features."""
+        """Return a pool of all the devices' rows, the same on each device.
+
+        It stores their features as its inputs, under an identity basis, so the original inputs are not sent.
+        """
         phi = self.gathered_features()
         return HeldPool(phi, replace(self.space, basis=Identity()), phi=phi)
 
@@ -244,7 +248,7 @@ class HeldPool:
         return plan.shortlist_size(len(self), self.space.m)
 
     def proposing_size(self, plan: BlockPlan) -> int:
-        """Return the plan's length for a proposing shortlist of this device's rows."""
+        """Return the plan's length for a shortlist of this device's rows whose picks are tentative."""
         return plan.proposing_size(len(self), self.space.m)
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
@@ -273,14 +277,16 @@ def _features(_shared: None, chunk: Chunk) -> Array:
 class UnmixedPool(NamedTuple):
     """A pool for repeated passes, which may skip the costly part of its features.
 
-    A `Factored` basis multiplies a row's kernel values at c centres by a constant triangular matrix, at O(c²) a row.
-    The *unmixed* features leave that product out, and cost O(c) once each row's *residual standard deviation* is known:
-    the square root of the variance that the centres leave out, which scales its random Fourier features. The matrix
-    must then be *folded* (multiplied) into whatever multiplies the features next.
+    A `Factored` basis has φ(x) = [any plain features, k(x) T, s(x) · random Fourier features], where k(x) holds the
+    kernel's values at c centres, and T is a constant triangular matrix. The *residual standard deviation* s(x) is the
+    square root of the prior variance that k(x) T leaves out. Both k(x) T and s(x) cost O(c²) a row.
+
+    The *unmixed* features have k(x) in place of k(x) T, so they cost O(c) once s(x) is stored. T must then be *folded*
+    into any matrix M that multiplies the features, as k(x) (T M).
 
     Attributes:
         pool: the pool to make passes over.
-        basis: the basis whose matrix must be folded in, or None if the pool's features are the ordinary ones.
+        basis: the basis whose T must be folded in, or None if the pool's features are the ordinary ones.
     """
 
     pool: Pool
