@@ -1,4 +1,4 @@
-"""This module holds the settings of `fit` and `suggest`. docs/methods.md says how they are used.
+"""The settings of `fit` and `suggest`. docs/methods.md says how they are used.
 
 A *run* is an evaluated input, and a *pick* is a candidate that `suggest` chooses. A *search* optimises the labels, as
 opposed to learning the function. A *width* is a length scale, a *deviation* is a standard deviation, and the *evidence*
@@ -46,7 +46,7 @@ class Hyperprior(NamedTuple):
         gaps: the variance that a missing input adds to its row, as a multiple of what that input would explain.
         earlier_linear: the variance of the weights on what earlier tasks predict.
         earlier_signal: the variance of the Matérn kernel in the average of those predictions.
-        extra_category_width: a constant that is added to the relative width of each categorical column.
+        extra_category_width: what is added to (the shared factor × the column's factor) for a categorical column.
     """
 
     width: tuple[float, float] = (0.2, 0.7)
@@ -68,7 +68,10 @@ class Hyperprior(NamedTuple):
         return self._replace(noise=(min(usual_log_noise, 2 * math.log(deviation) - 1), 2.5))
 
     def for_rare_good_runs(self, rarity: float) -> "Hyperprior":
-        """Return a prior with less noise and longer categorical widths, the more so as `rarity` goes from 0 to 1."""
+        """Return a prior with less noise and longer categorical widths, the more so as `rarity` goes from 0 to 1.
+
+        `rarity` is the labels' skewness towards good values, clipped to [0, 1], times the share of categorical inputs.
+        """
         log_mean, log_deviation = self.noise
         noise = log_mean - 3 * rarity, log_deviation - rarity
         return self._replace(noise=noise, extra_category_width=max(self.extra_category_width, rarity))
@@ -100,7 +103,7 @@ LEAST_GAIN = 5e-4
 IDLE_STEPS = 2
 #: The most L-BFGS-B steps from one start. It usually takes 15 to 40, so this only ends a very slow descent.
 MOST_STEPS = 60
-#: The tolerance of tuning is computed as if there were at least this many labels per input column. A few labels say
+#: LEAST_GAIN is multiplied by the number of labels, counted as at least this many per input column. A few labels say
 #: little about many widths, so a tighter tolerance would be wasted.
 LABELS_PER_WIDTH = 3
 #: The most labels for which tuning descends from two of its usual starts, and not one. With so few, the evidence often
@@ -109,11 +112,11 @@ AMBIGUOUS_LABELS = 128
 #: The usual starts of tuning, in deviations from the priors' means: the priors' mode, low noise, and a strong linear
 #: trend with still less noise. There are several since the evidence may have several peaks.
 TUNING_STARTS: tuple[dict[str, float], ...] = ({}, {"noise": -2.0}, {"noise": -4.0, "linear": 3.0})
-#: A search's tuning rows are divided by this, to give how many are reserved for each half of the labels' range. Its
-#: labels crowd near the best, and the few poor ones say most about which inputs matter.
+#: In a search, one tuning row in this many is reserved for the upper half of the labels' range, and as many for the
+#: lower. Its labels crowd near the best, and the few poor ones say most about which inputs matter.
 TUNING_ROWS_PER_RESERVED = 8
-#: The widths before any label is informative, as a multiple of the spacing that the runs will have. With a few times
-#: that spacing, picks spread evenly.
+#: Before any label is informative, the widths are multiplied by min(1, this · n^(−1/d)). That power is the spacing of
+#: the n past, pending and new runs on a grid in d inputs. With widths of a few times that spacing, picks spread evenly.
 WIDTH_OVER_SPACING = 3
 #: Tuning a model that the caller gave stops once several steps in a row each gain fewer nats than this.
 CALLERS_MODEL_TOLERANCE = 1e-3
@@ -129,34 +132,37 @@ UNTUNED_SIGNAL_TO_NOISE = 10.0
 
 # Floating-point precision
 
-#: The `margin` of `rounding_floor` for a model that only picks. Picks tolerate more rounding than predictions do, and
-#: a higher floor would blur the differences between the best rows.
+#: A model that only picks has a noise variance of at least about this · n · ε times its prior variance, for n rows and
+#: the machine epsilon ε. Picks tolerate more rounding than predictions do, and a higher floor would blur the
+#: differences between the best rows.
 PICKS_NOISE_OVER_ROUNDING = 2
 #: Float32 is used only if the scales of the inputs and labels are within this factor of 1. Their fourth powers then
 #: neither overflow nor underflow.
 FLOAT32_RANGE = 1e7
 
 # Calibration
+# Predicted variances are multiplied by an *error ratio*: the 95% quantile of (leave-one-out error)² / its predicted
+# variance, divided by 1.96². A classifier predicts the mean of each class's 0/1 indicator. Its probabilities are
+# softmax(means / temperature), or logistic((mean − threshold) / temperature) where a row may have several classes.
 
 #: The most leave-one-out errors that calibrate the intervals. A thousand fix their 95% quantile to a few percent.
 FIT_LEFT_OUT_ROWS = 2048
 SUGGEST_LEFT_OUT_ROWS = 1024
-#: The number of labels from which the leave-one-out errors alone set the intervals. With fewer, the correction is
-#: shrunk towards none, since the 95% quantile rests on under twenty errors. Without that shrinkage, the 95% intervals
-#: from a dozen labels cover 89%.
+#: With n labels, the error ratio is raised to the power min(n / this, 1). Fewer labels than this thus shrink it
+#: towards 1, since the 95% quantile rests on under twenty errors. Without that shrinkage, the 95% intervals from a
+#: dozen labels cover 89%.
 CALIBRATING_ROWS = 400
 #: The (a, b) in the factor 1 + a/√n + b·p/n on all variances, which allows for p widths having been tuned on the same n
 #: labels. The values are empirical: without the factor, 95% intervals cover under 90% after 25 or 120 labels.
 OPTIMISM = (2, 6)
-#: The least ratio of observed to expected squared errors that is believed, so that errors of zero cannot shrink the
-#: intervals to nothing.
+#: The least error ratio that is believed, so that errors of zero cannot shrink the intervals to nothing.
 LEAST_ERROR_RATIO = 0.01
 #: The (first, last, count) of the grids on which classes are calibrated. The temperatures are evenly spaced in their
 #: logarithm. A threshold is needed only where a row may have several classes.
 TEMPERATURE_GRID = (1e-3, 3, 80)
 THRESHOLD_GRID = (0.2, 0.6, 9)
-#: The priors where a row may have several classes: the expected temperature, and the threshold's (centre, scale). That
-#: centre is midway between an indicator's 0 and 1.
+#: Where a row may have several classes, log(temperature / EXPECTED_TEMPERATURE)² + ((threshold − centre) / scale)² is
+#: added to the log loss. THRESHOLD_PRIOR is (centre, scale), with a centre midway between an indicator's 0 and 1.
 EXPECTED_TEMPERATURE = 0.1
 THRESHOLD_PRIOR = (0.5, 0.1)
 #: Where not all labels are factored, about one in this many at most is held out for calibration. They are held out
@@ -170,6 +176,8 @@ CLASS_RELIABILITY = 0.98
 NEW_CLASS_LEAD = 2 / 3
 
 # Doubtful values
+# A *far* label lies well outside the range of the rest, the *ordinary* labels. An *outstanding* one is better than all
+# the rest by more than their whole range.
 
 #: The fewest labels among which a slip (a mistyped label) is looked for. Fewer cannot show what is usual.
 FEWEST_FOR_A_SLIP = 8
@@ -178,7 +186,8 @@ LABELS_PER_SLIP = 20
 #: Far labels lie beyond a jump in the function, and are not slips, if random rows would crowd as closely in one input
 #: with less than this chance.
 CROWDING_CHANCE = 0.02
-#: The farthest from the median that a slope can explain a label, as a multiple of the ordinary labels' range.
+#: A far label at the end of the ordinary labels' linear trend may be real, but only within this many times their range
+#: of the median.
 SLOPE_REACH = 10
 #: The number of nearest neighbours that are checked for another extreme label, which would show a real peak.
 PEAK_NEIGHBOURS = 3
@@ -248,7 +257,8 @@ MOST_POSSIBLE_INCUMBENTS = 1024
 #: remaining candidates. If it falls at once, small batches find fewer of the best rows, and a search of a Space ends
 #: with about three times the regret.
 PATIENCE = 8.0
-#: The number of directions along which the hypervolume is estimated, per aim after the first (Zhang and Golovin, 2020).
+#: The number of directions along which the hypervolume is estimated, for each optimised output after the first
+#: (Zhang and Golovin, 2020).
 DIRECTIONS = 64
 #: The κ in scores of the form mean + κ · deviation: for picks that follow earlier tasks, and for picks that seek one
 #: class. The second is lower, since such a search wants hits now and should explore less.
@@ -271,8 +281,8 @@ SPACE_SAMPLE_ROWS = 1024
 SPANNED_QUANTILES = (0.1, 0.9)
 #: The fewest candidates for each pick, among Sobol's points or in a generation, so that large batches have a choice.
 CANDIDATES_PER_PICK = 4
-#: An evolution supplies one pick for each this many that have been made, and at least one. So the evolutions grow in
-#: number only with the logarithm of the batch's size.
+#: After n picks, the next evolution supplies max(n // this, 1) more. So the evolutions grow in number only with the
+#: logarithm of the batch's size.
 PICKS_PER_NEW_PICK = 4
 #: The number of evolved runs that are shortlisted for each pick, so that picks can allow for each other.
 EVOLVED_PER_PICK = 8
@@ -316,13 +326,14 @@ EARLIER_TUNING_ROWS = 256
 #: That model's least noise variance, as a fraction of its prior variance. Its labels are ranks, which are rough anyway,
 #: and with this much noise float32 is accurate enough.
 EARLIER_LEAST_NOISE = 1e-2
-#: The deviation that is added in quadrature to that of a task's means, when the trust in it is reported. Means that
-#: hardly vary are those of a task that taught nothing, so its correlation is shrunk towards 0.
+#: The reported trust in a task is the correlation of its predicted means with the new model's, times s / √(s² + this²),
+#: where s is the deviation of its means. A task whose means hardly vary taught nothing, so its trust is near 0.
 TRUST_SHRINKAGE = 0.1
 
 # Reports
 
-#: The number of joint draws from which the expected gain is estimated. This many are accurate to a few percent.
+#: The number of joint draws that estimate the *expected gain*, the mean amount by which a batch's best pick beats the
+#: incumbent. This many are accurate to a few percent.
 GAIN_DRAWS = 2048
 #: The most picks, from the first, that enter the expected gain. This bounds the size of their joint covariance.
 GAIN_PICKS = 255
