@@ -21,7 +21,8 @@ from ..basis._core import check_feature_count
 from ..tables import Schema
 from .sampling import stable_sample
 
-# A sample has `SAMPLE_ROWS` rows. A wide one has fewer, to fit in `_SAMPLE_ENTRIES`, but at least `_LEAST_SAMPLE_ROWS`.
+# A sample has `SAMPLE_ROWS` rows. With many columns it has fewer, so that rows × columns ≤ `_SAMPLE_ENTRIES`, but
+# at least `_LEAST_SAMPLE_ROWS`.
 SAMPLE_ROWS = 4096
 _SAMPLE_ENTRIES = 2**22
 _LEAST_SAMPLE_ROWS = 256
@@ -43,7 +44,7 @@ _MAX_TREND_LEVELS = 256
 # A column can be warped only if its absolute skewness, in at most `_SKEW_ROWS` rows, exceeds `_LEAST_SKEW`.
 _SKEW_ROWS = 1000
 _LEAST_SKEW = 0.3
-# These values of `Bent.bend` are tried. The one that minimises |skewness| + penalty · |bend| is chosen.
+# These values of `InputWarp.bend` are tried. The one that minimises |skewness| + penalty · |bend| is chosen.
 _TRIED_BENDS = np.linspace(-5, 5, 21)
 _BEND_PENALTY = 0.02
 
@@ -104,8 +105,8 @@ def skewness(values: np.ndarray) -> np.ndarray:
 class InputWarp(NamedTuple):
     """A logarithmic warp of each standardised column, as `basis.Bent` takes it.
 
-    The range from `low` to `low + span` is mapped onto itself. `bend` is the logarithm of the slope at the low end
-    divided by that at the high end, so a `bend` of 0 changes nothing.
+    With u = (x − low) / span and b = bend, it takes x to low + span · log(1 + (eᵇ − 1)u) / b. So the range from `low`
+    to `low + span` is mapped onto itself, and a `bend` of 0 changes nothing. Each field has shape (k,).
     """
 
     low: np.ndarray
@@ -122,7 +123,8 @@ class Preprocessing:
     column varies, the first is kept, with a scale so large that a model ignores it.
 
     Attributes:
-        schema: says how tables were encoded.
+        schema: says how tables were encoded. Its `levels` and `codes` have an entry for each of the d columns, and its
+            `categories` are the positions of the categorical ones.
         fill_values: the value that stands in for a gap in each column, (d,), or None if the inputs may have no gaps.
         flagged: the positions of the encoded columns that get a flag.
         kept: the positions of the kept columns, (k,), in increasing order. The flags come after the d encoded columns.
@@ -187,7 +189,7 @@ class Preprocessing:
     def trend_basis(self, is_additive: np.ndarray) -> Linear:
         """Return the basis of a linear trend in the standardised inputs, with an indicator for each level.
 
-        `is_additive`, (k,), marks the columns that only the trend sees. Any other categorical column with more
+        `is_additive`, (k,), marks the columns that the kernel ignores. Any other categorical column with more
         than `_MAX_TREND_LEVELS` levels gets no indicators.
         """
         codes, shares = {}, {}
@@ -203,7 +205,7 @@ class Preprocessing:
         low = self.sample.min(0)
         ranges = np.ptp(self.sample, axis=0)
         span = np.where(ranges > 0, ranges, 1)
-        # These are the pool's rows if it has enough. A search's labelled rows are skewed by its own picks.
+        # The sample ends with the pool's rows. They are preferred, since a search's own picks skew its labelled rows.
         rows = self.sample[-_SKEW_ROWS:]
         # The skewness of n normal values has a variance of about 6/n, and the largest of k such estimates is about
         # √(2 log k) standard deviations. Skewness under that many, or under two, may be chance, and is not warped.
@@ -242,6 +244,7 @@ def fit_preprocessing(
     labelled = x[stable_sample(np.ones(len(x), bool), sample_size(x.shape[1]), seed)]
     unlabelled = x[:0] if pool is None else pool.sample
     sample = np.concatenate([labelled, unlabelled], dtype=float)
+    # `pool.extent` may have been rounded to float32, so it is kept out of the exact extent.
     exact_extent = Extent.joined([Extent.of(x), Extent.of(sample)])
     extent = exact_extent if pool is None else Extent.joined([exact_extent, pool.extent])
     varies = _varying_columns(exact_extent, extent, x.dtype, schema)
@@ -250,6 +253,7 @@ def fit_preprocessing(
 
     span = extent.high - extent.low
     fill = _fill_values(sample, schema) if takes_missing else None
+    # A column that is nothing but gaps gets no flag.
     flagged = tuple(np.flatnonzero(extent.has_gap & np.isfinite(extent.low)).tolist())
     if fill is not None:
         # Each flag is a new column that runs from 0 to 1.

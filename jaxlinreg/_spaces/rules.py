@@ -48,12 +48,12 @@ class Rules:
     Attributes:
         names: the d parameters' names.
         parameters: the parameters from which runs are made. Ranges are rounded to the resolution, and a parameter that
-            an equality such as u = 2 fixes is `Pinned`.
+            an equality such as u = 2 fixes is replaced by a `Pinned`, which takes only that value.
         is_level: whether each parameter is categorical, (d,).
         conditional: the columns of the parameters that are absent from some runs.
-        sparsity: the rules of `at_most`.
-        region: the polytope that the limits allow, ignoring any limit on a conditional parameter. It is None if no such
-            limit involves a parameter that can vary.
+        sparsity: the rules of `at_most`, each of which allows only so many of some parameters to be non-zero.
+        region: the polytope that the limits allow, ignoring any limit on a conditional parameter. It is None if no
+            remaining limit involves a parameter that can vary.
         region_columns: the columns that are the region's dimensions.
     """
 
@@ -81,6 +81,8 @@ class Rules:
         self._allow = allow
         if isinstance(forbid, Mapping):
             forbid = [forbid]
+        # `_forbidden` holds combinations of values that no run may match. `_conditions` maps each conditional
+        # parameter's column to the combination that a run must match for it to apply.
         self._forbidden = [read_combination(rule, self.names, parameters, argument="forbid") for rule in forbid]
         self._conditions = read_conditions(when, self.names, parameters) if when else {}
         self.conditional = sorted(self._conditions)
@@ -89,8 +91,9 @@ class Rules:
         # The resolution is for the runs that are made here. A caller's runs need not be rounded to it.
         self._unrounded_parameters = self._limits.pin_parameters(parameters)
         self._is_rounded = resolution is not None
-        # `_takes_any_value` marks the parameters that can make up an equality's total exactly. With a resolution, those
-        # are only the few that `round_ranges` leaves almost unrounded for that purpose.
+        # `_limits.sums` are the equalities with several terms, such as a + b + c = 1. `_takes_any_value` marks the
+        # parameters that can be set to whatever the other terms leave of such a total. With a resolution, those are
+        # only the few that `round_ranges` leaves almost unrounded for that purpose.
         if resolution is None:
             self.parameters = self._unrounded_parameters
             self._takes_any_value = np.array([parameter.count == math.inf for parameter in self.parameters])
@@ -185,7 +188,11 @@ class Rules:
         return is_near_any(runs, earlier_runs, tolerances)
 
     def _satisfies_rules(self, runs: np.ndarray, tolerance: float = 0) -> np.ndarray:
-        """Mark the runs that satisfy `at_most`, `forbid`, `allow` and the limits (to this relative tolerance)."""
+        """Mark the runs that satisfy `at_most`, `forbid`, `allow` and the limits.
+
+        A run may exceed a limit by `tolerance` times the summed magnitudes of its terms and bound. Even at 0, an
+        equality, or a limit on rounded or discrete values, allows for rounding error.
+        """
         is_feasible = self.sparsity.is_satisfied_by(runs) & self._limits.are_satisfied_by(
             runs, self.parameters, self._is_rounded, tolerance
         )
@@ -220,9 +227,9 @@ class Rules:
         random ones. Then the other parameters are adjusted to satisfy the equalities, and absent ones become NaN. Runs
         that violate an inequality, `forbid` or `allow` are not repaired, but dropped.
         """
-        is_unused = self.sparsity.mark_unused(runs, rng)
-        runs = np.where(is_unused, 0.0, runs)
-        runs = self._limits.sums.restore(runs, ~is_unused, self.parameters, self._takes_any_value)
+        is_zeroed = self.sparsity.mark_unused(runs, rng)
+        runs = np.where(is_zeroed, 0.0, runs)
+        runs = self._limits.sums.restore(runs, ~is_zeroed, self.parameters, self._takes_any_value)
         runs = blank_absent(runs, self._conditions)
         return runs[self._satisfies_rules(runs)]
 
@@ -234,7 +241,7 @@ class Rules:
             return None
         runs = blank_absent(runs, self._conditions)
         runs = runs[self._satisfies_rules(runs)]
-        if self._conditions:
+        if self._conditions:  # Runs that differed only in an absent parameter are now equal.
             runs = distinct_runs(runs)
         return runs if len(runs) <= _MOST_LISTED else None
 
@@ -247,8 +254,8 @@ class Rules:
         if any(parameter.count > _MOST_COMBINATIONS for parameter in self.parameters):
             return None
         limits = self._limits.not_involving(self.conditional)
-        ends = np.column_stack([ends_of(parameter) for parameter in self.parameters])
-        # This is the least that each parameter can contribute to each limit's left-hand side, (limits, d).
+        ends = np.column_stack([ends_of(parameter) for parameter in self.parameters])  # the lows and highs, (2, d)
+        # A limit is weights · run ≤ bound. This is the least that each parameter can add to the left side, (limits, d).
         least_terms = (limits.weights[:, None] * ends).min(1)
         runs = np.zeros((1, 0))
         for n_set, parameter in enumerate(self.parameters, 1):

@@ -4,8 +4,9 @@ A kernel's random features are m complex functions ψⱼ, each of mean zero, wit
 real and the imaginary parts of ψ / √m are an ordinary basis that approximates the kernel, with errors of order 1/√m.
 Independent features of two kernels add and multiply, to give those of the sum and of the product.
 
-Each stationary kernel here is a mixture of Gaussian kernels, k = E[exp(−½ s² r²)], over an inverse width s, which is
-called a *scale*. Its feature is then exp(i s z·x), for a standard normal z and inputs x in widths.
+Each stationary kernel here is a mixture of Gaussian kernels, k = E[exp(−½ s² ‖a − b‖²)], over an inverse width s,
+which is called a *scale*. Inputs are divided by the kernel's widths first. A feature is then exp(i s z·x), for a
+standard normal *frequency* z.
 
 Near many labels, the variance that remains comes from rare, high frequencies, which a plain sample would miss. So s and
 z are drawn by importance sampling, from distributions with heavier tails, and each feature has a weight to undo that.
@@ -29,7 +30,8 @@ from .._linalg.algebra import dot, inner_products, squared_norms
 _WIDE_SHARE = 0.25
 # A scale's logarithm is clipped to ± this, so that phases stay finite.
 _LARGEST_LOG_SCALE = 20.0
-# For `Tanimoto`, log t has a logistic distribution with this centre and spread. It suits 1 to 2,000 set bits best.
+# In `tanimoto_features`, log t is drawn from a logistic distribution with this centre and spread. It best suits rows
+# with 1 to 2,000 set bits.
 _TANIMOTO_CENTRE = -4.0
 _TANIMOTO_SPREAD = 1.5
 
@@ -58,7 +60,7 @@ class FeatureRequest(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """The inverse widths of a mixture of Gaussian kernels, (m,), and their log weights, up to a constant."""
+    """Each feature's scale s, (m,), and the logarithm of its importance weight, up to a constant."""
 
     values: Array | float
     log_weights: Array | float
@@ -71,12 +73,13 @@ GAUSSIAN = Scales(values=1.0, log_weights=0.0)
 def gamma_scales(request: FeatureRequest, shape: Array, power: float) -> Scales:
     """Return the scales g^power, where g has a gamma distribution with this shape and a mean of 1.
 
-    The power −½ gives the Matérn kernel with ν = shape, and ½ the rational quadratic kernel. The values of g come from
-    a Weibull distribution, whose quantiles have a closed form, and whose logarithm is spread 1.6 times as widely.
+    The power −½ gives the Matérn kernel with ν = shape, and ½ the rational quadratic kernel. The values are drawn as
+    g = Eᶜ for a standard exponential E. That is a Weibull distribution, whose quantiles have a closed form. The
+    exponent c makes the standard deviation of log g about 1.6 times that under the gamma.
     """
     exponentials = -jnp.log(request.quantiles())
-    # Under the gamma, log g has a variance of about 1/shape + 1/shape². The logarithm of an exponential has a standard
-    # deviation of π/√6, and 1.25 times that is the 1.6 above.
+    # Under the gamma, log g has a variance of about σ² = 1/shape + 1/shape². The standard deviation of log E is π/√6,
+    # so c = 1.25 σ gives log g one of 1.6 σ.
     log_g = jnp.log(exponentials) * 1.25 * jnp.sqrt(1 + shape) / shape
     # These are the log densities of log g, under the gamma distribution and under the Weibull, less their constants.
     wanted = shape * (log_g - jnp.expm1(jnp.minimum(log_g, 2 * _LARGEST_LOG_SCALE)))
@@ -89,9 +92,10 @@ def _heavy_tailed_normals(request: FeatureRequest, d: int) -> tuple[Array, Array
     # A standard normal vector is about √d long. The wide ones are about 2 longer.
     widening = 1 + 2 / max(d, 1) ** 0.5
     for_choice, for_normals = request.split(2)
-    # The choice is random, since the weights of a product's factors must be independent.
+    # Which features are wide is random, so that the weights of two kernels in a product are independent.
     is_wide = jax.random.uniform(for_choice.key, (request.count, 1), jnp.float32) < _WIDE_SHARE
     z = for_normals.normals(d) * jnp.where(is_wide, widening, 1).astype(request.dtype)
+    # A weight is the standard density / the mixture's, or 1 / (1 − share + share · wide density / standard density).
     log_wide_over_standard = squared_norms(z) * (1 - widening**-2) / 2 - d * math.log(widening)
     return z, -jnp.logaddexp(math.log(1 - _WIDE_SHARE), math.log(_WIDE_SHARE) + log_wide_over_standard)
 
@@ -130,8 +134,8 @@ def fourier_features(
 ) -> Array:
     """Return the random features of a mixture of Gaussian kernels with these widths, (n, m).
 
-    Phases are measured from the row `origin`. A categorical column counts as its one-hot encoding, so each of its codes
-    has a frequency of its own.
+    Phases are measured from the input `origin`, (d,). `categorical` holds the positions of the categorical columns.
+    Each counts as its one-hot encoding, so each of its codes has a frequency of its own.
     """
     for_numbers, for_offsets, *for_categories = request.split(2 + len(categorical))
     width = broadcast_to_length(jnp.asarray(width), x.shape[1], "width", unit="input", dtype=request.dtype)
@@ -147,7 +151,10 @@ def fourier_features(
 
 
 def random_projections(request: FeatureRequest, features: Array) -> Array:
-    """Return the random features of the kernel that is the inner product of these features, (n, m)."""
+    """Return the random features, (n, m), of the kernel φ(a)·φ(b), given `features` φ with a row for each input.
+
+    Each is φ·v, for a vector v whose entries are exp(iθ) with independent, uniform angles θ.
+    """
     for_phases, for_offsets = request.split(2)
     phases = jax.random.uniform(for_phases.key, (features.shape[1], request.count), jnp.float32, 0, 2 * np.pi)
     directions = _waves(for_offsets, phases.astype(request.dtype))
@@ -157,7 +164,8 @@ def random_projections(request: FeatureRequest, features: Array) -> Array:
 def tanimoto_features(request: FeatureRequest, x: Array) -> Array:
     """Return the random features of the Tanimoto kernel, (n, m).
 
-    Since 1/u = ∫ exp(−tu) dt, that kernel is a mixture over t > 0 of linear kernels times Gaussian ones:
+    That kernel is a·b / u, with u = ‖a‖² + ‖b‖² − a·b. Since 1/u = ∫ exp(−tu) dt, it is a mixture over t > 0 of linear
+    kernels times Gaussian ones:
 
         k(a, b) = ∫ a·b · exp(−t‖a‖²/2) · exp(−t‖b‖²/2) · exp(−t‖a − b‖²/2) dt.
     """
@@ -169,7 +177,7 @@ def tanimoto_features(request: FeatureRequest, x: Array) -> Array:
     squared_lengths = squared_norms(x)[:, None]
     amplitudes = jnp.sqrt(weights) * jnp.exp(-t * squared_lengths / 2)
     waves = _waves(for_offsets, dot(x, for_frequencies.normals(x.shape[1]).T) * jnp.sqrt(t))
-    # Rows of zeros are alike, and unlike all the others. A wave with no amplitude or linear factor gives them that.
+    # The kernel is 1 between two rows of zeros, and 0 between one and any other row. A bare wave gives them that.
     features = jnp.where(squared_lengths == 0, 1, amplitudes * random_projections(for_linear, x)) * waves
     # Scaling each row to a mean square of 1 makes its variance exact, and removes the weights' unknown constant.
     return features * lax.rsqrt((features * features.conj()).real.mean(1, keepdims=True))

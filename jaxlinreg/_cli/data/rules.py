@@ -1,7 +1,12 @@
 """Parse the *rules* (constraints) --where, --forbid, --mixture and --nonzero, and find the rows that satisfy them.
 
 Columns are known by their keys (tidied, case-folded names). The names and levels in a rule are looked up in the table
-of candidates, even when it is past runs that are being checked.
+of candidates, even when it is past runs that are being checked. `options` holds a list of texts for each rule:
+
+    --where "a + b <= 1"            a linear limit
+    --forbid NAME=LEVEL,NAME=LEVEL  a combination of levels that no run may have
+    --mixture A,B,C=TOTAL           *components*, which must sum to the total
+    --nonzero A,B,C=K               *ingredients*, of which at most K may be non-zero
 """
 
 import argparse
@@ -42,9 +47,10 @@ def read_nonzero(rule: str) -> tuple[list[str], int]:
 
 
 def read_forbid(rule: str, candidates: Table, any_value_keys: Sequence[str] = ()) -> dict[str, str]:
-    """Return the level that one --forbid names in each column, as the candidates spell it.
+    """Return {column's key: level} for one --forbid, with each level as the candidates spell it.
 
-    Some candidate must have that level, except in the columns of `any_value_keys`, where any value may be named.
+    Some candidate must have that level, except in the columns of `any_value_keys`, where any value may be named. Raise
+    if the rule gives one column two different levels.
     """
     pairs = []
     for clause in re.split(r",(?=[^,=]*=)", rule):  # A level may itself hold a comma.
@@ -56,10 +62,10 @@ def read_forbid(rule: str, candidates: Table, any_value_keys: Sequence[str] = ()
         # Spell it as the levels are spelt, such as "2" for 2.0.
         value = spell_level(value, candidates.plain_number(value))
         levels = [value] if key in any_value_keys else candidates.distinct_levels(key)
-        in_any_case = [level for level in levels if level.casefold() == value.casefold()]
-        if not in_any_case:
+        caseless_matches = [level for level in levels if level.casefold() == value.casefold()]
+        if not caseless_matches:
             raise UserError(f"--forbid {rule!r}: {name!r} has no level {value!r}. It has {quote_list(levels)}.")
-        pairs.append((key, value if value in in_any_case else in_any_case[0]))
+        pairs.append((key, value if value in caseless_matches else caseless_matches[0]))
     return one_value_each("one --forbid", pairs)
 
 
@@ -77,7 +83,7 @@ def satisfies_rules(table: Table, candidates: Table, options: argparse.Namespace
     for ingredients, most_nonzero in map(read_nonzero, options.nonzero):
         is_allowed &= _has_few_ingredients(table, ingredients, most_nonzero)
     if options.forbid:
-        # The candidates may be just the ends of the factors' ranges, and a past run may have any number between.
+        # The candidates may be just the ends of each --factor's range, and a past run may have any number between.
         any_value_keys = [] if table is candidates else _numeric_keys(candidates)
         is_allowed &= _avoids_combinations(
             table, [read_forbid(rule, candidates, any_value_keys) for rule in options.forbid]
@@ -87,6 +93,7 @@ def satisfies_rules(table: Table, candidates: Table, options: argparse.Namespace
 
 def _numeric_keys(table: Table) -> list[str]:
     """Return the keys of the columns that hold nothing but numbers."""
+    # `plain_number` gives a number as text, so even "0" is true. It gives None for any other cell.
     return [
         key
         for key in table.columns

@@ -1,8 +1,9 @@
-"""This module keeps track of which rows of a pool can still be picked, as a batch is made from one shortlist or many.
+"""Keep track of which rows of a pool can still be picked, as a batch is made from one shortlist or many.
 
 A row is *free* if the caller's mask allows it and no pick has used it up. It is *open* if it is also within the budget
 and its group's quota, and is not deferred. A copy of a past, pending or picked run is *deferred*: it waits until no row
 with fewer such copies is left. A *rank* is not an ordinal, but a score that rows are compared by: higher is better.
+A `row`, and each entry of `rows`, is a position in the whole pool.
 """
 
 import dataclasses
@@ -34,7 +35,8 @@ class EligibleRows:
         group: each row's group as a number from 0, (n,), if the caller gave groups.
         quota_left: how many more picks each of those groups may have.
         allows_repeats: whether a row may be picked again.
-        duplicates: what defers copies of past, pending and picked runs, or None if no row needs deferring.
+        duplicates: the pool's sets of equal rows, or None if no row needs deferring. Its `counts` say how often each
+            set has been run or picked, and only the rows with the lowest count are not deferred.
         seed: the seed of every random sample of rows.
     """
 
@@ -61,7 +63,10 @@ class EligibleRows:
         return is_open
 
     def take(self, row: int) -> bool:
-        """Pick a row, unless it costs too much or its group is full, and say whether it was picked."""
+        """Pick a row, unless it costs too much or its group is full, and say whether it was picked.
+
+        It does not check that the row is free, or that it is not deferred.
+        """
         cost = 0 if self.cost is None else float(self.cost[row])
         if cost > self.budget_left:
             return False
@@ -82,7 +87,7 @@ class EligibleRows:
         return stable_sample(self.is_open, size, self.seed)
 
     def without_copies(self, rows: np.ndarray) -> np.ndarray:
-        """Return the indices into `rows` that leave only the cheapest of each set of equal rows, in rising order."""
+        """Return the places in `rows` that leave only the cheapest of each set of equal rows, in rising order."""
         if self.duplicates is None:
             return np.arange(len(rows))
         order = np.arange(len(rows)) if self.cost is None else np.argsort(self.cost[rows], kind="stable")
@@ -114,24 +119,26 @@ class EligibleRows:
         """Return how many of `count` picks these rows can give, and the keywords of `select` that restrict its picks.
 
         Those keywords may allow a little too much, since they give every group the largest quota that is left, and
-        allow for rounding in the budget. `take` enforces the exact quotas and budget.
+        allow for rounding in the budget. `take` enforces the exact quotas and budget. The budget is in the units of
+        `relative_cost`.
         """
         per_group = None if self.quota_left is None else int(self.quota_left.max())
         group_sizes = np.array([len(rows)]) if self.group is None else np.bincount(self.group[rows])
-        available = count * (group_sizes > 0) if self.allows_repeats else group_sizes
-        most = np.minimum(available, per_group or count).sum()
+        available_by_group = count * (group_sizes > 0) if self.allows_repeats else group_sizes
+        most_picks = np.minimum(available_by_group, per_group or count).sum()
         budget = None
         if np.isfinite(self.budget_left):
             # The factor allows for rounding, and the cap keeps the budget finite in float32.
             budget = min(self.budget_left / self._unit_of_cost * (1 + 1e-5), 1e35)
-        return min(count, int(most)), {"replace": self.allows_repeats, "per_group": per_group, "budget": budget}
+        return min(count, int(most_picks)), {"replace": self.allows_repeats, "per_group": per_group, "budget": budget}
 
     # The best rows
 
     def best_of(self, rows: np.ndarray, ranks: np.ndarray, size: int) -> np.ndarray:
         """Return up to `size` of these pool positions, sorted, choosing those of highest rank and dropping copies.
 
-        Under quotas, each group's best few rows are chosen first, so that one group cannot fill the result.
+        `ranks` has an entry for each of `rows`. Under quotas, each group's best few rows are chosen first, so that one
+        group cannot fill the result.
         """
         if self.duplicates is not None:
             distinct = self.without_copies(rows)
@@ -144,7 +151,8 @@ class EligibleRows:
         # A group's allowance is ROWS_PER_QUOTA rows for each pick that it has left, or more if `size` spans several
         # shortlists. Every group's first allowance of rows comes before any group's second.
         allowances = ROWS_PER_QUOTA * self.quota_left[groups] * max(size // SHORTLIST_ROWS, 1)
-        tiers = rank_within_group(groups) // allowances
+        n_better_in_group = rank_within_group(groups)
+        tiers = n_better_in_group // allowances
         return np.sort(rows[np.argsort(tiers, kind="stable")[:size]])
 
     def best_of_all(self, ranks: Numbers, size: int) -> np.ndarray:
