@@ -117,8 +117,8 @@ def weights(
 def _names_of(table: Any) -> tuple[str, ...]:
     """Return the column names of a data frame, a dict of columns or a list of dicts. An array has none."""
     is_list_of_dicts = isinstance(table, list | tuple) and len(table) > 0 and isinstance(table[0], Mapping)
-    has_names = hasattr(table, "columns") or isinstance(table, Mapping) or is_list_of_dicts
-    return jlr.tables.Schema.of(table).names if has_names else ()
+    has_column_names = hasattr(table, "columns") or isinstance(table, Mapping) or is_list_of_dicts
+    return jlr.tables.Schema.of(table).names if has_column_names else ()
 
 
 def _column_of(table: Any, position: int, name: str | None, table_name: str) -> np.ndarray:

@@ -90,9 +90,11 @@ def test_a_grid_search_over_bases_in_a_pipeline(rng):
     assert search.best_score_ > 0.95
 
 
-def test_the_automatic_model_refuses_to_go_without_its_intercept():
+def test_the_automatic_model_refuses_to_go_without_its_intercept_or_its_tuning():
     with pytest.raises(ValueError, match="fit_intercept must be True"):
         BayesianRegressor("auto", fit_intercept=False).fit([[0.0], [1.0], [2.0]], [5.0, 6.0, 7.0])
+    with pytest.raises(ValueError, match="tunes its widths"):
+        BayesianRegressor("auto", tune_widths=False).fit([[0.0], [1.0], [2.0]], [5.0, 6.0, 7.0])
 
 
 @pytest.mark.slow

@@ -43,7 +43,7 @@ class Component(Extensible):
     widths: ClassVar[tuple[str, ...]] = ()
     takes_missing: ClassVar[bool] = False
     # Whether it takes only some values, which `_check_values` checks.
-    _has_known_values: ClassVar[bool] = False
+    _takes_only_some_values: ClassVar[bool] = False
 
     # The type checker sees properties, so that it lets a subclass define each as a property or as an attribute.
     if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Component(Extensible):
     def _check_values(self, x: Array, name: str) -> None:
         """Raise if the concrete inputs x hold a value that this component does not know, such as a wrong code.
 
-        It is called only if some part sets `_has_known_values`. `name` is what the message calls the inputs.
+        It is called only if some part sets `_takes_only_some_values`. `name` is what the message calls the inputs.
         """
 
     def declared_paths(self, kind: str) -> list[str]:
@@ -167,18 +167,18 @@ def read_inputs(component: Component, table: Table, name: str) -> Array:
     return inputs
 
 
-def has_known_values(component: Component) -> bool:
+def takes_only_some_values(component: Component) -> bool:
     """Say whether the component, or any part of it, takes only some values."""
 
     def takes_only_some(node: object) -> bool:
-        return isinstance(node, Component) and node._has_known_values
+        return isinstance(node, Component) and node._takes_only_some_values
 
     return any(map(takes_only_some, jax.tree.leaves(component, takes_only_some)))
 
 
 def check_values(component: Component, x: Array, name: str) -> None:
     """Call the component's `_check_values`, if there is anything for it to check."""
-    if has_known_values(component):
+    if takes_only_some_values(component):
         # Padding repeats a row, so that nearby numbers of rows share what is compiled.
         component._check_values(padded(x) if worth_padding(x) else x, name)
 

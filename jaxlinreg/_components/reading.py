@@ -12,7 +12,7 @@ from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import LabelledRows, as_array, broadcast_to_length, host_array, is_traced
 from .._arrays.sources import Source
 from .._runtime.types import ArrayLike, Table, shape_of
-from ..tables._cells import has_names
+from ..tables._cells import has_column_names
 from .component import Component, read_inputs
 from .rounding import PROBED_ROWS, is_rounded_in_float32, refuse_erased_inputs
 
@@ -93,7 +93,7 @@ def _as_table_of_one_row(component: Component, x: Table) -> Table:
     """Reshape a scalar or a vector to (1, d). Named columns, and arrays of more axes, are returned as they are."""
     # Only pandas objects have `iloc`. A Series is one row, whose index names the columns.
     is_read_by_name = hasattr(x, "iloc") and component.input_schema is not None and bool(component.input_schema.names)
-    if has_names(x) or is_read_by_name or len(shape_of(x)) >= 2:
+    if has_column_names(x) or is_read_by_name or len(shape_of(x)) >= 2:
         return x
     if isinstance(x, jax.Array) or is_traced(x):
         return as_array(x, "x").reshape(1, -1)

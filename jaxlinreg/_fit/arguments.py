@@ -21,7 +21,7 @@ from .._runtime.float64 import in_float64
 from .._runtime.types import Table
 from ..design._terms import MODELS as POLYNOMIAL_MODELS
 from ..tables import Schema
-from .constants import MAX_CENTERS, MAX_LABELS
+from .constants import FIT_FACTORED_ROWS, MAX_LABELS
 from .doubtful import without_missing_codes
 from .labels import Bounds, Labels, Limits, read_ranges, refuse_rows
 from .tuned_model import is_process_model
@@ -70,8 +70,8 @@ def read_fit_arguments(
 
     `label_range` is one (low, high) for every output, a `Bounds`, or a dict of such pairs by output, a `Limits`.
     """
-    if n_centers is not None and as_count(n_centers, "n_centers", minimum=1) > MAX_CENTERS:
-        raise ValueError(f"Asked for {n_centers:,} centres; the limit is {MAX_CENTERS:,}.")
+    if n_centers is not None and as_count(n_centers, "n_centers", minimum=1) > FIT_FACTORED_ROWS:
+        raise ValueError(f"Asked for {n_centers:,} centres; the limit is {FIT_FACTORED_ROWS:,}.")
     takes_missing = takes_missing_inputs(model, missing)
     seed = seed_of(key)
     schema = schema_for(model, x, pool, categorical)

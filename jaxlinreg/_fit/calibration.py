@@ -20,7 +20,7 @@ from .constants import (
     LEAST_ERROR_RATIO,
     NEW_CLASS_LEAD,
     OPTIMISM,
-    PROCESS_ROWS,
+    SUGGEST_FACTORED_ROWS,
     TEMPERATURE_GRID,
     THRESHOLD_GRID,
     THRESHOLD_PRIOR,
@@ -61,7 +61,7 @@ def variance_inflation(left_out: LeftOutRows, tuned: TunedModel) -> float:
     # A noise that the caller gave must not be scaled down.
     least_ratio = 1 if tuned.known_noise.any() else LEAST_ERROR_RATIO
     for_few_labels, for_fitted_widths = OPTIMISM
-    n_capped = min(n_labels, PROCESS_ROWS)  # The cap is the most labels in the Cholesky factor of `suggest`.
+    n_capped = min(n_labels, SUGGEST_FACTORED_ROWS)  # The cap is the most labels in the Cholesky factor of `suggest`.
     optimism = 1 + for_few_labels / n_capped**0.5 + for_fitted_widths * tuned.n_fitted_widths / n_labels
     return float(max(ratio, least_ratio) ** min(n_labels / CALIBRATING_ROWS, 1) * optimism)
 
@@ -98,7 +98,7 @@ def with_temperature(
     # A row's *lead*, which is minus its doubt, is its true class's mean less the best wrong class's. A new row is
     # expected to have the fraction `NEW_CLASS_LEAD` of the labelled rows' median lead. The floor keeps that positive,
     # since the temperature's logarithm is taken.
-    expected_lead = NEW_CLASS_LEAD * max(float(np.median(-classes.doubts(indicators, fitted_means))), 1e-3)
+    expected_lead = NEW_CLASS_LEAD * max(float(np.median(-classes.wrong_class_leads(indicators, fitted_means))), 1e-3)
     # The prior centres on the T at which that lead over each wrong class gives the true class the probability
     # p = `CLASS_RELIABILITY`. With c classes, that means lead / T = log((c − 1) p / (1 − p)).
     expected_log_odds = np.log(max(indicators.shape[1] - 1, 1) * CLASS_RELIABILITY / (1 - CLASS_RELIABILITY))

@@ -15,13 +15,13 @@ from typing import NamedTuple
 # Limits on size
 
 #: The most labelled rows in the Cholesky factor of `fit`. This many take a few seconds, and the time is cubic.
-MAX_CENTERS = 6144
+FIT_FACTORED_ROWS = 6144
 #: The most labels that a Gaussian process is conditioned on. Beyond the factored rows, conjugate gradients find the
 #: mean, in quadratic time. Half this many labels already take minutes.
 MAX_LABELS = 200_000
 #: The most labelled rows in the Cholesky factor of `suggest`. It is lower than for `fit`, since `suggest` is called in
 #: every round, and it still holds five batches of 1,000.
-PROCESS_ROWS = 5120
+SUGGEST_FACTORED_ROWS = 5120
 #: The most earlier tasks. Each adds a feature whose weight must be learnt from the new labels.
 MAX_TASKS = 32
 #: The most picks from a Space in one call. Its evolution strategy costs far more for each pick than a pool does.
@@ -274,7 +274,7 @@ ERROR_NEIGHBOURS = 12
 
 #: The variance of the kernel's constant term, as a fraction of the labels' variance, when a search sets the prior mean
 #: to the worst label. It is tiny, so that the labels cannot move the mean away from that value.
-KNOWN_LEVEL_VARIANCE = 1e-3
+FIXED_MEAN_VARIANCE = 1e-3
 #: The number of random points of a Space from which the inputs' scales are estimated.
 SPACE_SAMPLE_ROWS = 1024
 #: The quantiles of the past runs that those scales must span too, in case the Space was narrowed after its first runs.

@@ -134,7 +134,7 @@ class DefaultKernelFamily:
         width_deviations = np.full(n_widths, prior.column_width_deviation * min(1, FEW_COLUMNS / n_widths) ** 0.5)
         # A few columns are taken as separate measurements, whose units must not matter. Many may be an embedding, whose
         # columns' relative scales are meaningful.
-        may_share_unit = preprocessing.is_numeric & ~preprocessing.is_embedded
+        may_share_unit = preprocessing.is_numeric & ~preprocessing.is_in_embedding
         most_unit_sharing = float(np.clip(np.log2(max(may_share_unit.sum(), 1) / FEW_COLUMNS), 0, 1))
         log_scales = np.zeros(d)
         if most_unit_sharing:

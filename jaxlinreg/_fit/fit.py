@@ -18,7 +18,7 @@ from .._inference.weights.posterior import Posterior
 from .._preprocessing.inputs import fit_preprocessing
 from .._runtime.types import Table
 from .arguments import FitData, read_fit_arguments
-from .constants import FIT_LEFT_OUT_ROWS, FIT_TUNING_ROWS, MAX_CENTERS, Hyperprior
+from .constants import FIT_FACTORED_ROWS, FIT_LEFT_OUT_ROWS, FIT_TUNING_ROWS, Hyperprior
 from .doubtful import mark_missing_codes, without_slips
 from .fitted_output import FittedOutput, join_outputs, unconditioned_outputs
 from .labels import Bounds, Limits
@@ -106,7 +106,7 @@ def _preprocess(
         prior=Hyperprior(),
         n_tuning_rows=FIT_TUNING_ROWS,
         dtype=data.dtype,
-        row_limits=RowLimits(n_factored=n_centers or MAX_CENTERS, max_calibration_rows=FIT_LEFT_OUT_ROWS),
+        row_limits=RowLimits(n_factored=n_centers or FIT_FACTORED_ROWS, max_calibration_rows=FIT_LEFT_OUT_ROWS),
     )
 
 

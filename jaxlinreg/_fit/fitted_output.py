@@ -211,7 +211,7 @@ class FittedOutput:
 
     def with_known_prior_mean(self, level: float) -> "FittedOutput":
         """Condition the default model again, with a mean that reverts to `level` far from every labelled row."""
-        build_kernel = cast(Callable[[], Kernel], self.tuned.kernel_with_known_level)
+        build_kernel = cast(Callable[[], Kernel], self.tuned.kernel_with_fixed_mean)
         with in_float64():
             kernel, prior_mean = cast_floats((build_kernel(), float(level)), self.model.beta.dtype)
         return self.conditioned_on(self.factored_rows, replace(self.model, kernel=kernel, prior_mean=prior_mean))

@@ -16,7 +16,7 @@ import numpy as np
 from .._arrays.inputs import host_array
 from .._runtime.errors import RowError
 from .._runtime.types import Table, shape_of
-from ..tables._cells import columns_of, find_number_as_text, has_names, is_table, numbers_in
+from ..tables._cells import columns_of, find_number_as_text, has_column_names, is_table, numbers_in
 from ..tables._classes import Classes, looks_like_classes
 from ..tables._tags import tags_in
 
@@ -123,7 +123,7 @@ def _read_quantities(table: Table, name: str) -> tuple[np.ndarray, tuple[str, ..
         values = np.column_stack([numbers_in(cells, heading, name) for heading, cells in columns.items()])
     except TypeError as error:
         raise TypeError(f'Labels must be numbers, except for one column of classes to "classify". {error}') from None
-    if has_names(table):
+    if has_column_names(table):
         return values, tuple(columns)
     if len(shape_of(table)) == 1:
         return values[:, 0], ()

@@ -27,7 +27,7 @@ from .._inference.prediction import predict, predict_mean
 from .._inference.tuning.parameters import Tunable
 from .._inference.tuning.tune import tune
 from .._preprocessing.inputs import Preprocessing
-from .._preprocessing.sampling import rank_within_group, stable_sample
+from .._preprocessing.sampling import place_within_group, stable_sample
 from .._runtime.devices import MODERATE_WORK, run_program
 from .._runtime.errors import AssumptionWarning, ConvergenceWarning, NumericalError, PrecisionWarning, collecting, warn
 from .._runtime.float64 import in_float64
@@ -44,7 +44,7 @@ from .constants import (
     DEDUPLICATED_ROWS,
     EXACT_NOISE_SHARE,
     FEW_LABELS,
-    KNOWN_LEVEL_VARIANCE,
+    FIXED_MEAN_VARIANCE,
     Hyperprior,
 )
 from .default_kernel import DefaultKernelFamily, n_fitted_widths
@@ -144,7 +144,7 @@ class TunedModel:
         n_fitted_widths: the effective number of widths that were fitted to the labels.
         noise_shares: each label's multiplier of the tuned noise variance. It is 1, or tiny for a label that is taken as
             exact.
-        kernel_with_known_level: for the default model, a function that builds its kernel with a negligible constant
+        kernel_with_fixed_mean: for the default model, a function that builds its kernel with a negligible constant
             term, so that the labels cannot shift the prior mean. That mean is the "level" here.
     """
 
@@ -157,7 +157,7 @@ class TunedModel:
     prior_variance: float = 0.0
     n_fitted_widths: float = 0.0
     noise_shares: np.ndarray | float = 1.0
-    kernel_with_known_level: Callable[[], Kernel] | None = None
+    kernel_with_fixed_mean: Callable[[], Kernel] | None = None
 
     @functools.cached_property
     def noise_variance(self) -> float:
@@ -267,7 +267,7 @@ def _tuning_rows(settings: ModelSettings, labels: np.ndarray, rows: np.ndarray) 
     if not settings.is_process:
         return rows
     middle = labels.min() / 2 + labels.max() / 2 if len(labels) else 0
-    n_earlier_in_half = rank_within_group(labels[rows, 0] > middle)
+    n_earlier_in_half = place_within_group(labels[rows, 0] > middle)
     # The first few rows from each half of the labels' range move to the front. The order is otherwise unchanged.
     order = np.argsort(n_earlier_in_half >= settings.n_from_each_half, kind="stable")
     return rows[order[: settings.n_tuning_rows]]
@@ -321,7 +321,7 @@ def _tune_default_model(settings: ModelSettings, untuned: TunedModel, rows: np.n
         classes=untuned.classes,
         prior_variance=variance * float(hyperparameters.prior_variance),
         n_fitted_widths=n_fitted_widths(coordinates),
-        kernel_with_known_level=functools.partial(build_kernel, constant=KNOWN_LEVEL_VARIANCE),
+        kernel_with_fixed_mean=functools.partial(build_kernel, constant=FIXED_MEAN_VARIANCE),
     )
 
 

@@ -17,7 +17,7 @@ from .._arrays.inputs import as_array, is_traced
 from .._components.component import Component
 from .._runtime.pytree import pytree, replace, short_repr, static
 from .._runtime.types import ArrayLike, Table, shape_of
-from ..tables._cells import columns_of, has_names, numbers_in
+from ..tables._cells import columns_of, has_column_names, numbers_in
 from ..tables._tags import tags_in
 from .model import Model
 from .precision import KeepsPrecision, refuse_erased_labels
@@ -82,7 +82,7 @@ class Separate(KeepsPrecision):
 
         Columns are taken by position if they have no names, or if the outputs have none.
         """
-        if not (self.names and has_names(y)):
+        if not (self.names and has_column_names(y)):
             return y
         columns = columns_of(y, "y")
         # Column names such as "0" and "1" are a DataFrame's defaults, which count as no names.
@@ -194,7 +194,7 @@ def labels_as_modelled(belief: SingleBelief, x: Table, y: Table) -> Table:
     if is_traced(y):
         return y
     # A list of tags for each row, such as [["a"], ["a", "b"]], may have the shape of indicators too.
-    are_indicators = not has_names(y) and tags_in(y) is None and shape_of(y)[1:] == (len(classes.values),)
+    are_indicators = not has_column_names(y) and tags_in(y) is None and shape_of(y)[1:] == (len(classes.values),)
     if are_indicators:
         return y
     return classes.indicators(aligned_by_index(y, "y", x))

@@ -25,7 +25,7 @@ from .._runtime.float64 import in_float64, lacks_float64
 from .._runtime.processor import default_device, is_staging
 from .._runtime.pytree import Extensible
 from .._runtime.types import ArrayLike, Table
-from ..tables._cells import cells_of, has_names, input_columns, is_table
+from ..tables._cells import cells_of, has_column_names, input_columns, is_table
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -170,7 +170,7 @@ def _dtype_of_column(model: PrecisionNeeds, table: Any, column: int, name: str) 
     columns = input_columns(table, name)
     schema = model._component.input_schema
     column_names = list(columns)
-    if schema is not None and schema.names and has_names(table):
+    if schema is not None and schema.names and has_column_names(table):
         column_names = list(schema.names)
     if column >= len(column_names):
         return None

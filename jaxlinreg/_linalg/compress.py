@@ -26,18 +26,18 @@ _FEW_ROWS = 4096
 class Compressed:
     """A few rows that stand for many.
 
-    For all w and each output, Σᵢ weightᵢ (yᵢ − φᵢ·w)² = ‖targets − rows @ w‖² + residual.
+    For all w and each output, Σᵢ weightᵢ (yᵢ − φᵢ·w)² = ‖labels − rows @ w‖² + residual.
 
     Attributes:
         rows: the new rows of features, (r, m) with r ≤ m.
-        targets: the new rows' labels, (r, t). They have nothing to do with the targets of `IOptimal`.
+        labels: the new rows' labels, (r, t).
         residual: the part of the sum of squares that they leave out, (t,).
         count: the total weight of the original rows, which is the trace of W.
         status: any fault that was found in the original rows. It is `NO_EVIDENCE` if all their weights are zero.
     """
 
     rows: Array
-    targets: Array
+    labels: Array
     residual: Array
     count: Array
     status: Status
@@ -102,7 +102,7 @@ def _compress_by_householder(featurize: Featurize, data: LabelledRows, m: int, d
     return Compressed(rows[:m, :m], rows[:m, m:], squared_norms(rows[m:, m:].T), count, status)
 
 
-def svd_with_targets(rows: Array, labels: Array) -> tuple[Array, Array, Array]:
+def svd_with_labels(rows: Array, labels: Array) -> tuple[Array, Array, Array]:
     """Return s, Uᵀ labels and V, from the thin singular value decomposition rows = U diag(s) Vᵀ."""
     # With the large columns first, small singular values survive columns of very different units.
     order = jnp.argsort(-squared_norms(rows.T))

@@ -162,7 +162,7 @@ class Preprocessing:
         return indices
 
     @property
-    def is_embedded(self) -> np.ndarray:
+    def is_in_embedding(self) -> np.ndarray:
         """Mark the kept columns, (k,), that share their width with others, as the entries of an embedding do."""
         return np.bincount(self.width_indices)[self.width_indices] > 1
 
@@ -214,7 +214,7 @@ class Preprocessing:
         # A warp leaves the ends of a range in place, so it can do nothing for a column of two values.
         has_inner_values = ((rows > rows.min(0)) & (rows < rows.max(0))).any(0)
         bend = np.zeros(len(low))
-        for column in np.flatnonzero(self.is_numeric & ~self.is_embedded & is_skewed & has_inner_values):
+        for column in np.flatnonzero(self.is_numeric & ~self.is_in_embedding & is_skewed & has_inner_values):
             skews = skewness(warp_inputs(rows[:, column, None], low[column], span[column], _TRIED_BENDS))
             bend[column] = _TRIED_BENDS[(np.abs(skews) + _BEND_PENALTY * np.abs(_TRIED_BENDS)).argmin()]
         return InputWarp(low, span, bend) if bend.any() else None

@@ -24,7 +24,7 @@ def stable_sample(is_eligible: np.ndarray, size: int, seed: int) -> np.ndarray:
     return rows[chosen[np.argsort(draws[chosen])]]
 
 
-def rank_within_group(groups: np.ndarray) -> np.ndarray:
+def place_within_group(groups: np.ndarray) -> np.ndarray:
     """Return, for each row, how many rows of its group come before it. Groups [5, 7, 5, 5] give [0, 0, 1, 2]."""
     order = np.argsort(groups, kind="stable")
     ranks = np.empty(len(groups), int)

@@ -45,7 +45,7 @@ class BlockPlan:
         product_sizes: the values of k, in rising order, for which the product ΦU is compiled. It lowers the variances
             of rows with the features Φ by k picks at once, whose downdates are the columns of U, (m, k).
         proposing_share: the fraction of a large pool that `AOptimal` or `IOptimal` proposes picks from. With 0
-            the shortlist has its least size (see `proposing_size`).
+            the shortlist has its least size (see `tentative_shortlist_size`).
         takes_whole_pool: whether the pool is so small that every shortlist holds all its rows.
     """
 
@@ -78,7 +78,7 @@ class BlockPlan:
             return size
         return min(n, self.innermost_size(m))
 
-    def proposing_size(self, n: int, m: int) -> int:
+    def tentative_shortlist_size(self, n: int, m: int) -> int:
         """Return the length of a shortlist that proposes picks, which a pass over all n rows must then test.
 
         With `takes_whole_pool` it is n. Otherwise it is `proposing_share` of the rows, capped by `PROPOSING_ENTRIES`,

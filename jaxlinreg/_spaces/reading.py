@@ -13,7 +13,7 @@ import numpy as np
 
 from .._runtime.errors import AssumptionWarning, warn
 from .._runtime.types import Table
-from ..tables._cells import Column, columns_of, exact_cells_of, has_names, numbers_in, spelling
+from ..tables._cells import Column, columns_of, exact_cells_of, has_column_names, numbers_in, spelling
 from .parameters import Levels, Parameter, Range, level_name
 
 # This is the number of any level that its parameter does not list.
@@ -77,13 +77,13 @@ def check_values(
 
 
 def warn_of_unlisted_levels(
-    runs: np.ndarray, table: Table, names: list[str], is_level: np.ndarray, table_name: str
+    runs: np.ndarray, table: Table, names: list[str], is_categorical: np.ndarray, table_name: str
 ) -> None:
     """Warn of the table's levels that the space does not list.
 
-    `runs` is the table as numbers, (n, d), and `is_level` marks the categorical parameters, (d,).
+    `runs` is the table as numbers, (n, d), and `is_categorical` marks the categorical parameters, (d,).
     """
-    for column in np.flatnonzero(is_level & (runs == _UNLISTED).any(0)):
+    for column in np.flatnonzero(is_categorical & (runs == _UNLISTED).any(0)):
         cells = exact_cells_of(_columns_by_name(table, names, table_name)[names[column]])
         unlisted = sorted(set(map(level_name, cells[runs[:, column] == _UNLISTED])))
         warn(
@@ -95,7 +95,7 @@ def warn_of_unlisted_levels(
 
 def _columns_by_name(table: Any, names: list[str], table_name: str) -> dict[str, Column]:
     """Return a table's columns. If they have no names, they are taken to be the parameters, in order."""
-    if has_names(table):
+    if has_column_names(table):
         return columns_of(table, table_name)
     columns = columns_of(np.array(table, object).reshape(len(table), -1), table_name)
     if len(columns) != len(names):

@@ -49,7 +49,7 @@ class Rules:
         names: the d parameters' names.
         parameters: the parameters from which runs are made. Ranges are rounded to the resolution, and a parameter that
             an equality such as u = 2 fixes is replaced by a `Pinned`, which takes only that value.
-        is_level: whether each parameter is categorical, (d,).
+        is_categorical: whether each parameter is categorical, (d,).
         conditional: the columns of the parameters that are absent from some runs.
         sparsity: the rules of `at_most`, each of which allows only so many of some parameters to be non-zero.
         region: the polytope that the limits allow, ignoring any limit on a conditional parameter. It is None if no
@@ -74,7 +74,7 @@ class Rules:
             raise ValueError(f"The space has {len(descriptions):,} parameters; expected 1 to {MAX_PARAMETERS}.")
         self.names = list(descriptions)
         parameters = [as_parameter_of_space(name, description) for name, description in descriptions.items()]
-        self.is_level = np.array([isinstance(parameter, Levels) for parameter in parameters])
+        self.is_categorical = np.array([isinstance(parameter, Levels) for parameter in parameters])
 
         if allow is not None and not callable(allow):
             raise TypeError(f"Expected a function of a dict of columns for allow; got {allow!r}.")
@@ -146,7 +146,7 @@ class Rules:
 
     def warn_of_unlisted(self, runs: np.ndarray, table: Table, table_name: str) -> None:
         """Warn of the levels in a table that the space does not list. `runs` are what `read` made of it."""
-        warn_of_unlisted_levels(runs, table, self.names, self.is_level, table_name)
+        warn_of_unlisted_levels(runs, table, self.names, self.is_categorical, table_name)
 
     def as_dicts(self, runs: np.ndarray) -> list[dict[str, Any]]:
         """Return each run as {name: the caller's value}, without its absent parameters."""

@@ -63,7 +63,7 @@ class Exponentiated(Transformed):
         return jnp.where(is_log, jnp.exp(jnp.where(is_log, x, 0)), x)
 
 
-def accepting_logs(basis: Basis, rules: Rules) -> Basis:
+def with_logs_undone(basis: Basis, rules: Rules) -> Basis:
     """Return a basis that takes the inputs of `as_logs`, and gives this one those of `as_values`."""
     return Exponentiated(basis, tuple(map(_is_log, _unpinned_parameters(rules))))
 
@@ -72,7 +72,7 @@ def as_shares(rules: Rules, runs: np.ndarray) -> np.ndarray:
     """Return the runs with a share for each numeric parameter, and a code for each categorical one."""
     stand_ins = [_stand_in(parameter) if isinstance(parameter, Levels) else np.nan for parameter in rules.parameters]
     codes = np.where(np.isnan(runs), stand_ins, runs)
-    return np.where(rules.is_level, codes, rules.shares_of(runs))
+    return np.where(rules.is_categorical, codes, rules.shares_of(runs))
 
 
 def as_values(rules: Rules, runs: np.ndarray) -> np.ndarray:

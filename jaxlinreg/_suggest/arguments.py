@@ -27,7 +27,7 @@ from ..criteria import Criterion
 from ..criteria._core import CriterionLike, as_criterion
 from ..criteria._front import AIM_SIGNS
 from ..tables import Schema
-from ..tables._cells import columns_of, has_names, spelling
+from ..tables._cells import columns_of, has_column_names, spelling
 from ..tables._classes import looks_like_classes
 from .domains.domain import Domain
 from .domains.pool import PoolDomain
@@ -210,7 +210,7 @@ def _is_empty(table: Any) -> bool:
     """Say whether a table is None or has no rows."""
     if table is None:
         return True
-    if isinstance(table, Mapping) and has_names(table):
+    if isinstance(table, Mapping) and has_column_names(table):
         return all(len(column) == 0 for column in columns_of(table, "a table").values())
     if hasattr(table, "shape"):
         return table.shape[:1] == (0,)
@@ -238,7 +238,7 @@ def _names_a_class(aim: object, y: Table) -> bool:
     if not isinstance(aim, str | int | np.integer) or _is_empty(y):
         return False
     # An aim that names a column of y is taken for a class, since a table of true and false has a column for each.
-    return looks_like_classes(y) or (isinstance(aim, str) and has_names(y) and aim in columns_of(y, "y"))
+    return looks_like_classes(y) or (isinstance(aim, str) and has_column_names(y) and aim in columns_of(y, "y"))
 
 
 def _position_of_class(aim: object, labels: Labels) -> int | None:
@@ -330,7 +330,7 @@ def _read_labels(y: Table, n: int, aim: Aim, require: Limits | None, noise: Tabl
 
 def _no_labels(y: Table, aim: Aim, require: Limits | None) -> Labels:
     """Return labels with no rows. Their outputs are those that the empty y shows, or else that the goal names."""
-    names = tuple(columns_of(y, "y")) if has_names(y) else ()
+    names = tuple(columns_of(y, "y")) if has_column_names(y) else ()
     shape = getattr(y, "shape", (0,))[1:]
     if not names and not shape:
         outputs = [output for by_output in (aim, require) if isinstance(by_output, Mapping) for output in by_output]

@@ -16,10 +16,10 @@ from .._fit.constants import (
     FEW_LABELS,
     LARGE_BATCH,
     POOL_TUNING_ROWS,
-    PROCESS_ROWS,
     SHORTLIST_ROWS,
     SPACE_PRIOR,
     SPACE_TUNING_ROWS,
+    SUGGEST_FACTORED_ROWS,
     SUGGEST_LEFT_OUT_ROWS,
     TUNING_ROWS_PER_RESERVED,
     WIDTH_OVER_SPACING,
@@ -167,7 +167,7 @@ def choose_settings(problem: SuggestProblem, strategy: Strategy) -> ModelSetting
         n_tuning_rows=n_tuning_rows,
         dtype=problem.dtype,
         row_limits=RowLimits(
-            n_factored=PROCESS_ROWS,
+            n_factored=SUGGEST_FACTORED_ROWS,
             max_calibration_rows=SUGGEST_LEFT_OUT_ROWS,
             min_padded_rows=_min_padded_rows(problem, strategy),
         ),
@@ -194,8 +194,8 @@ def _min_padded_rows(problem: SuggestProblem, strategy: Strategy) -> int:
     if criterion is not None and type(innermost(criterion)).describe is not Criterion.describe:
         return 0
     # Memory is quadratic in the padded size, so it is halved if four more batches would still fit.
-    stays_small = len(problem.x) + 4 * problem.k <= PROCESS_ROWS // 2
-    return PROCESS_ROWS // 2 if stays_small else PROCESS_ROWS
+    stays_small = len(problem.x) + 4 * problem.k <= SUGGEST_FACTORED_ROWS // 2
+    return SUGGEST_FACTORED_ROWS // 2 if stays_small else SUGGEST_FACTORED_ROWS
 
 
 def settings_for_search(
@@ -239,7 +239,7 @@ def quick_settings(problem: SuggestProblem, strategy: Strategy, settings: ModelS
     row_limits = settings.row_limits
     if strategy.shortlist == "promising" and uses_our_criterion:
         # A search goes mostly by the mean, so its covariance may rest on a sample. Padding then costs little memory.
-        min_padded_rows = PROCESS_ROWS if row_limits.min_padded_rows else 0
+        min_padded_rows = SUGGEST_FACTORED_ROWS if row_limits.min_padded_rows else 0
         row_limits = row_limits._replace(n_covariance=COVARIANCE_ROWS, min_padded_rows=min_padded_rows)
     return dataclasses.replace(settings, precision="float32", row_limits=row_limits)
 

@@ -35,7 +35,7 @@ from .._runtime.float64 import in_float64
 from .._runtime.types import Table, as_leaf
 from ..kernels._tasks import TaskMeans
 from ..tables import Schema
-from ..tables._cells import has_names, input_columns
+from ..tables._cells import has_column_names, input_columns
 from .goal import Goal
 
 Earlier: TypeAlias = Sequence[tuple[Table, Table]] | None
@@ -79,7 +79,7 @@ def _is_pair(task: object) -> bool:
 
 def _refuse_unknown_inputs(x: Table, name: str, input_names: Sequence[str]) -> None:
     """Raise if an earlier task has named columns that the new task lacks."""
-    if not input_names or not has_names(x):
+    if not input_names or not has_column_names(x):
         return
     strays = [column for column in input_columns(x, name) if column not in input_names]
     if strays:

@@ -115,7 +115,7 @@ def unmixed_features(basis: Factored, x: Array, residual_stds: Array) -> Array:
     return jnp.concatenate([plain, kernel_columns, residual_stds[:, None] * fourier], axis=1)
 
 
-def absorb_whitening(basis: Factored, matrix: Array) -> Array:
+def fold_matrix_into(basis: Factored, matrix: Array) -> Array:
     """Multiply `root` into the rows of a matrix, (m, k), that correspond to the Nyström features.
 
     The unwhitened features times the result equal the true features times `matrix`.

@@ -29,7 +29,7 @@ from .._runtime.types import ArrayLike, Table
 from ..criteria import Coverage, Criterion, Hypervolume, IOptimal, Variance
 from ..criteria._core import CriterionLike, as_criterion, innermost
 from ..tables import Schema
-from ..tables._cells import has_names
+from ..tables._cells import has_column_names
 from ..tables._classes import Classes, looks_like_classes
 from ._replay import Estimator, FunctionFitter, ModelFitter, Picker, Replay, RoundScore
 
@@ -130,7 +130,7 @@ def backtest(
         fitter = FunctionFitter(model, has_classes)
     else:
         raise TypeError(f"Expected a Model, or a function such as jaxlinreg.fit; got {type(model).__name__}.")
-    inputs = x if has_names(x) else host_array(x, "x")
+    inputs = x if has_column_names(x) else host_array(x, "x")
     is_missing = _missing_cells(x, fit_keywords.get("categorical"))
     _check_rows(is_missing, labels, takes_missing=fit_keywords.get("missing") == "fill")
     if not (0 <= test_fraction < 1 and 0 < top <= 1):
@@ -213,7 +213,7 @@ def _missing_cells(x: Any, categorical: Iterable[int | str] | None) -> np.ndarra
     """Mark the cells of an array or a table that hold no value. Except in a pandas table, an infinity counts too."""
     if hasattr(x, "isna"):
         return np.asarray(x.isna())
-    rows = Schema.of(x, categorical=categorical).encode(x) if has_names(x) else x
+    rows = Schema.of(x, categorical=categorical).encode(x) if has_column_names(x) else x
     return ~np.isfinite(host_array(rows, "x"))
 
 

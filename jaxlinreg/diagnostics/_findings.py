@@ -145,7 +145,7 @@ def _findings_of_classes(posterior: Posterior | Process, x: np.ndarray, indicato
     def is_right(means: ArrayLike) -> np.ndarray:
         # A doubt is the largest mean of a wrong class minus the mean of the true class, so it is negative where the
         # prediction is right. If a run may have several classes, it is negative where all of them are judged rightly.
-        return (classes.doubts(indicators, np.asarray(means)) < 0).astype(float)
+        return (classes.wrong_class_leads(indicators, np.asarray(means)) < 0).astype(float)
 
     # A copy of a run would give its class away, and cannot be told from a replicate, which often has the same class.
     # So all the runs at the same inputs are left out together.

@@ -22,7 +22,7 @@ from ..basis import Columns, Encoded, Filled, Identity, Rescaled
 from ..kernels import Coregion
 from ..kernels._core import KernelOfFeatures
 from ..tables import Schema
-from ..tables._cells import has_names, input_columns
+from ..tables._cells import has_column_names, input_columns
 
 _MAX_SAMPLED_ROWS = 10_000
 
@@ -122,7 +122,7 @@ def name_inputs(
     """
     component, n_columns = component_of(belief), rows.shape[1]
     schema = component.input_schema or Schema(names=(), levels=[None] * n_columns)
-    names_in_x = list(input_columns(x, "x")) if x is not None and has_names(x) else list(schema.names)
+    names_in_x = list(input_columns(x, "x")) if x is not None and has_column_names(x) else list(schema.names)
     if not names_in_x:
         names_in_x = [f"{prefix}{column}" for column in range(n_columns)]
     fitted_names = list(schema.names) or names_in_x

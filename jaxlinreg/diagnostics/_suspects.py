@@ -102,12 +102,12 @@ def _doubts_of_numbers(model: Model, x: np.ndarray, labels: np.ndarray) -> np.nd
 def _doubts_of_classes(model: Model, classes: Classes, x: np.ndarray, indicators: np.ndarray) -> np.ndarray:
     """Return each row's doubt, (n,), from the leave-one-out means of the class indicators, (n, classes).
 
-    An indicator is 1 for a row's class and 0 for the others. `Classes.doubts` gives only the lead of a wrong class,
-    which is one part of the doubt in this file's sense. If a row may have several classes, it gives the whole doubt:
-    the furthest that any mean lies on the wrong side of `classes.threshold`.
+    An indicator is 1 for a row's class and 0 for the others. `Classes.wrong_class_leads` gives only the lead of a wrong
+    class, which is one part of the doubt in this file's sense. If a row may have several classes, it gives the whole
+    doubt: the furthest that any mean lies on the wrong side of `classes.threshold`.
     """
     means = np.asarray(leave_one_out(model, x, indicators).mean)
-    leads = classes.doubts(indicators, means)
+    leads = classes.wrong_class_leads(indicators, means)
     if classes.threshold is not None:  # A row may have several classes, so there is no one class to compare it with.
         return leads
     return _LEAD_WEIGHT * leads - _likeness_to_class(indicators, means)

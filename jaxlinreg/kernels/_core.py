@@ -30,7 +30,7 @@ from ..basis._compose import Chained
 from ..basis._core import features_of, prepare_basis
 from ..basis._function import BasisLike, as_basis
 from ..tables import Schema
-from ..tables._cells import has_names
+from ..tables._cells import has_column_names
 from ._spectra import FeatureRequest, random_projections
 
 #: Embedded rows are a pytree of arrays, whose first axes run over the rows.
@@ -582,7 +582,7 @@ def with_names_looked_up(kernel: Kernel, table: Table | Schema) -> Kernel:
     if not any(map(needs_lookup, _outermost_on_columns(kernel))):
         return kernel
     schema = table if isinstance(table, Schema) else kernel.input_schema
-    if schema is None and has_names(table):
+    if schema is None and has_column_names(table):
         schema = Schema.of(cast(Table, table))
     if schema is None or not schema.names:
         return kernel

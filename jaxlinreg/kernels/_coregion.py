@@ -44,7 +44,7 @@ class Coregion(InnerProductKernel):
     positive = ("variances",)
     tuned = ("loadings", "variances")
     # This has the library call `_check_values` on inputs that are not traced.
-    _has_known_values = True
+    _takes_only_some_values = True
 
     def __init__(
         self, n_tasks: int, rank: int = 1, *, loadings: ArrayLike | None = None, variances: ArrayLike | None = None

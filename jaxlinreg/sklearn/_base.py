@@ -102,7 +102,7 @@ def _schema_of(X: Any, needs_names: bool) -> Schema | None:
     # A column of embeddings is spread over several columns of the schema.
     is_matrix = not schema.categories and np.shape(X)[1:] == (len(schema.names),)
     # Names such as "0" and "1" are an array's positions, or a DataFrame's defaults.
-    has_names = not all(name.isdecimal() for name in schema.names)
-    if is_matrix and not (needs_names and has_names):
+    has_column_names = not all(name.isdecimal() for name in schema.names)
+    if is_matrix and not (needs_names and has_column_names):
         return None
     return schema

@@ -152,10 +152,10 @@ class BayesianRegressor(RegressorMixin, BayesianEstimator):
                 )
             return choice
         if isinstance(self.basis, str):
-            if self.basis != "auto" or given or not self.fit_intercept:
+            if self.basis != "auto" or given or not self.fit_intercept or not self.tune_widths:
                 raise ValueError(
-                    'The only named basis is "auto", which takes no alpha or beta. It always has an intercept, so '
-                    "fit_intercept must be True."
+                    'The only named basis is "auto", which takes no alpha or beta. It always has an intercept and '
+                    "tunes its widths, so tune_widths and fit_intercept must be True."
                 )
             return "smooth"  # This names the default model of `fit`, which is what "auto" means here.
         if self.kernel is None and not isinstance(choice, Kernel):

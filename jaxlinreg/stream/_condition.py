@@ -134,7 +134,7 @@ def _compress_stream(
                 # This raises for a bad row. A warning of lost digits depends on all the rows and the prior, so it is
                 # left to the final conditioning.
                 compressed.status.report(first_row=n_done, warn_of_rounding=False)
-            chunk_features, chunk_labels = compressed.rows, compressed.targets
+            chunk_features, chunk_labels = compressed.rows, compressed.labels
             block = np.column_stack([chunk_features, chunk_labels]).astype(float)
             stacked = block if merged is None else np.concatenate([merged, block])
             merged = np.asarray(np.linalg.qr(stacked, mode="r"))

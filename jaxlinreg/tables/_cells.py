@@ -27,7 +27,7 @@ _LARGEST_WHOLE = 2**53
 _FEW_LEVELS = 8
 
 
-def has_names(table: object) -> bool:
+def has_column_names(table: object) -> bool:
     """Say whether a table names its columns, as a frame, a dict of columns and a list of dicts do."""
     if isinstance(table, list | tuple):
         return len(table) > 0 and isinstance(table[0], Mapping)
@@ -39,7 +39,7 @@ def is_table(value: Any) -> bool:
 
     Of a nested list only the first row is searched for text, and of a flat list only the first item.
     """
-    if has_names(value) or _is_declared_category(value):
+    if has_column_names(value) or _is_declared_category(value):
         return True
     if _is_arrow(value) or _is_polars(value):  # Their types are not NumPy's.
         return is_category(value)
@@ -62,7 +62,7 @@ def columns_of(table: Any, name: str) -> dict[str, Column]:
         return {"0": table}
     if is_sparse(table):
         table = host_array(table, name)
-    if not has_names(table):
+    if not has_column_names(table):
         cells = np.array(table, object) if isinstance(table, list | tuple) else exact_cells_of(table)
         if cells.ndim not in (1, 2):
             raise ValueError(f"Expected {name} of shape (n, d), or (n,) for one column; got {cells.shape}.")
@@ -84,7 +84,7 @@ def input_columns(table: Any, name: str) -> dict[str, Column]:
     """Return a table's columns by name, with a column v of vectors (embeddings) spread into "v[0]", "v[1]", etc."""
     columns: dict[str, Column] = {}
     for heading, cells in columns_of(table, name).items():
-        vectors = _stack_vectors(cells, heading, name) if has_names(table) else None
+        vectors = _stack_vectors(cells, heading, name) if has_column_names(table) else None
         if vectors is None:
             columns[heading] = cells
         else:

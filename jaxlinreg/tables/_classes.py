@@ -13,7 +13,7 @@ import numpy as np
 
 from .._runtime.errors import RowError
 from .._runtime.types import Table, shape_of
-from ._cells import Column, columns_of, exact_cells_of, factorise, has_names, is_category, numbers_in, spelling
+from ._cells import Column, columns_of, exact_cells_of, factorise, has_column_names, is_category, numbers_in, spelling
 from ._tags import tags_in
 
 MAX_CLASSES = 4096
@@ -52,7 +52,7 @@ class Classes:
             return cls(_sort_classes(tag_values), threshold=_DEFAULT_THRESHOLD)
         if _has_several_columns(y):
             headings = tuple(columns_of(y, "y"))
-            values = headings if has_names(y) else tuple(range(len(headings)))
+            values = headings if has_column_names(y) else tuple(range(len(headings)))
             _check_class_count(len(values))
             return cls(values, threshold=_DEFAULT_THRESHOLD)
         column = _only_column(y)
@@ -101,7 +101,9 @@ class Classes:
     def _indicators_of_table(self, y: Table) -> np.ndarray:
         """Convert a table of true and false. Columns are matched by name if the table and the classes have names."""
         columns = columns_of(y, "y")
-        names = list(map(str, self.values)) if has_names(y) and isinstance(self.values[0], str) else list(columns)
+        names = (
+            list(map(str, self.values)) if has_column_names(y) and isinstance(self.values[0], str) else list(columns)
+        )
         if len(names) != len(self.values) or not set(names) <= set(columns):
             raise ValueError(f"Expected y with the columns {list(self.values)[:20]}; got {list(columns)[:20]}.")
         if any(is_category(columns[name]) for name in names):
@@ -127,7 +129,7 @@ class Classes:
         second, first = np.partition(means, -2, axis=1)[:, -2:].T
         return first - second
 
-    def doubts(self, indicators: np.ndarray, means: np.ndarray) -> np.ndarray:
+    def wrong_class_leads(self, indicators: np.ndarray, means: np.ndarray) -> np.ndarray:
         """Return how strongly the means contradict each row's labels, (n,). It is negative for a correct prediction.
 
         The doubt is the largest mean of a wrong class minus the mean of the row's class. With a threshold it is the
@@ -143,7 +145,7 @@ def looks_like_classes(y: Table) -> bool:
     tags = tags_in(y)
     if tags is not None:
         return any(isinstance(tag, str) for row_tags in tags for tag in row_tags)
-    columns = list(columns_of(y, "y").values()) if has_names(y) else [y]
+    columns = list(columns_of(y, "y").values()) if has_column_names(y) else [y]
     if len(columns) != 1:
         return False
     shape = shape_of(columns[0])
@@ -177,7 +179,7 @@ def _is_one_column_of_lists(y: Table) -> bool:
 
 
 def _has_several_columns(y: Table) -> bool:
-    if has_names(y):
+    if has_column_names(y):
         return len(columns_of(y, "y")) > 1
     # Tuples compare lexicographically, so this is false for the shapes (), (n,) and (n, 1).
     return shape_of(y)[1:] > (1,)

@@ -10,7 +10,7 @@ import numpy as np
 from .._arrays.inputs import as_count
 from .._runtime.errors import AssumptionWarning, RowError, warn
 from .._runtime.progress import stage, tick
-from ._cells import columns_of, has_names, spelling
+from ._cells import columns_of, has_column_names, spelling
 
 # One call returns at most this many bits. Each takes a byte, so that is 8 GiB.
 MAX_ENTRIES = 2**33
@@ -24,7 +24,7 @@ def _read_texts(values: Iterable[str], what: str) -> list[str]:
     """Return the stripped strings of a list, a column or a table of one column. Error messages call them `what`."""
     if isinstance(values, str):
         raise TypeError(f"Expected a list or a column of {what}; got one string.")
-    if has_names(values) or getattr(values, "ndim", 1) == 2:
+    if has_column_names(values) or getattr(values, "ndim", 1) == 2:
         columns = columns_of(values, what)
         if len(columns) != 1:
             raise ValueError(f"Expected one column of {what}; got {len(columns)}: {list(columns)[:10]}.")

@@ -31,7 +31,7 @@ from ._cells import (
     Column,
     factorise,
     find_number_as_text,
-    has_names,
+    has_column_names,
     input_columns,
     is_category,
     is_table,
@@ -116,7 +116,7 @@ class Schema:
         categorical_columns = names_only.positions(categorical, name="categorical")
         for column, (heading, cells) in enumerate(cells_by_heading.items()):
             if column not in categorical_columns and is_category(cells):
-                _refuse_numbers_as_text(cells, heading if has_names(x) else column)
+                _refuse_numbers_as_text(cells, heading if has_column_names(x) else column)
                 categorical_columns.add(column)
         seen_levels: dict[int, set[str]] = {column: set() for column in categorical_columns}
         for name, table in {"x": x, "pool": pool}.items():
@@ -242,7 +242,7 @@ class Schema:
         When matching by name, other columns are ignored, and an `optional` column that the table lacks is all NaN.
         """
         columns = input_columns(table, name)
-        if not (self.names and has_names(table)):
+        if not (self.names and has_column_names(table)):
             self._check_column_count(len(columns), name)
             return list(columns.values())
         n_rows = len(next(iter(columns.values()), ()))

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._runtime.errors import RowError
 from .._runtime.types import Table, shape_of
-from ._cells import cells_of, columns_of, has_names
+from ._cells import cells_of, columns_of, has_column_names
 
 _COLLECTIONS = (list, tuple, Set, np.ndarray)
 
@@ -42,7 +42,7 @@ def _is_collection(cell: object) -> bool:
 
 def _object_cells(y: Any) -> Sequence[Any]:
     """Return the cells of a list, or of a lone column of objects. For any other table, which has no tags, return ()."""
-    if has_names(y):
+    if has_column_names(y):
         columns = list(columns_of(y, "y").values())
         return _object_cells(columns[0]) if len(columns) == 1 else ()
     if isinstance(y, list | tuple):

@@ -20,7 +20,7 @@ from jax import Array
 from ..._arrays.inputs import LabelledRows
 from ..._components.component import contains
 from ..._linalg.algebra import dot, epsilon, squared_norms
-from ..._linalg.compress import Compressed, compress, svd_with_targets
+from ..._linalg.compress import Compressed, compress, svd_with_labels
 from ..._linalg.solve import count_observations
 from ..._runtime.devices import Axes, all_gather
 from ..._runtime.pytree import pytree, replace, static
@@ -83,7 +83,7 @@ def _log_evidence_from_compressed(
     """Return the log marginal likelihood of the data from its compressed rows, with no pass over the features."""
     dtype = compressed.rows.dtype
     identity_model = replace(with_alpha_per_feature(model, data.x, dtype), basis=Identity())
-    rows = LabelledRows(compressed.rows, compressed.targets, None)
+    rows = LabelledRows(compressed.rows, compressed.labels, None)
     prior = WeightSpace.of(identity_model).prior_for(rows)
     value, n_compressed, status = log_evidence_and_count(identity_model, prior, rows, axes=())
     # The labels' other dimensions are pure noise, whose sum of squares is `compressed.residual`.
@@ -166,7 +166,7 @@ class BasisStartFinder:
 
 def _noise_floor(compressed: Compressed) -> Array:
     """Return an amount, a little above rounding, to add to the residual sum of squares so that β stays finite."""
-    label_squares = jnp.square(compressed.targets).sum() + compressed.residual.sum()
+    label_squares = jnp.square(compressed.labels).sum() + compressed.residual.sum()
     eps = epsilon(label_squares)
     n_rows, n_features = compressed.rows.shape
     determines_weights: Array | bool = False
@@ -174,6 +174,8 @@ def _noise_floor(compressed: Compressed) -> Array:
         # In triangular rows, a pivot is the length of the part of its column that the earlier columns do not span.
         pivots = jnp.diagonal(compressed.rows)
         determines_weights = (jnp.square(pivots) > 100 * eps * squared_norms(compressed.rows.T)).all()
+        # Rows that were no more than the features were left as they came, and their diagonal says nothing.
+        determines_weights &= ~jnp.tril(compressed.rows, -1).any()
     # Where the rows do not determine every weight, conditioning would fail at so large a β, so the floor is higher.
     share = jnp.where(determines_weights, (8 * eps) ** 2, eps ** (4 / 3)).astype(label_squares.dtype)
     return share * jnp.where(label_squares > 0, label_squares, compressed.count)
@@ -193,8 +195,8 @@ def _best_precisions(model: Model, x: Array, compressed: Compressed, trained: tu
     prior_root, _ = prior.covariance_root()
     # Whitening divides each column by √base_alpha. The spectrum's best α is then a multiple of `base_alpha`.
     rows = prior_root.whiten(compressed.rows)
-    residuals = compressed.targets - dot(compressed.rows, prior.mean)[:, None]
-    singular_values, along_singular_vectors, _ = svd_with_targets(rows, residuals)
+    residuals = compressed.labels - dot(compressed.rows, prior.mean)[:, None]
+    singular_values, along_singular_vectors, _ = svd_with_labels(rows, residuals)
     top = jnp.where(singular_values[0] > 0, singular_values[0], 1)
     label_spectrum = Spectrum(
         eigenvalues=jnp.square(singular_values / top),
@@ -202,7 +204,7 @@ def _best_precisions(model: Model, x: Array, compressed: Compressed, trained: tu
         label_squares=squared_norms(along_singular_vectors),
         other_squares=compressed.residual.sum() + _noise_floor(compressed),
         n_rows=compressed.count,
-        n_outputs=compressed.targets.shape[1],
+        n_outputs=compressed.labels.shape[1],
     )
     least_log_ridge = _least_log_ridge(rows, singular_values, top)
     best = label_spectrum.best_precisions(model.beta.astype(dtype), least_log_ridge, trained)

@@ -16,7 +16,7 @@ from ..._arrays.chunks import sum_rows
 from ..._arrays.inputs import LabelledRows, as_parameter, working_dtype
 from ..._components.reading import read_labelled_rows
 from ..._linalg.algebra import dot, epsilon, squared_norms, whiten
-from ..._linalg.compress import compress, svd_with_targets
+from ..._linalg.compress import compress, svd_with_labels
 from ..._linalg.solve import load_chunk
 from ..._runtime.devices import Axes, run_program
 from ..._runtime.pytree import pytree
@@ -129,7 +129,7 @@ def _fit_by_svd(axes: Axes, basis: Basis, ridges: Array, data: LabelledRows) -> 
     padding = ((0, m - len(compressed.rows)), (0, 0))
     rows = jnp.pad(compressed.rows, padding)
     # For R = U diag(s) Vᵀ, these are s, Uᵀz and V.
-    singular_values, projected_labels, vectors = svd_with_targets(rows, jnp.pad(compressed.targets, padding))
+    singular_values, projected_labels, vectors = svd_with_labels(rows, jnp.pad(compressed.labels, padding))
     inverse_eigenvalues = 1 / (jnp.square(singular_values) + ridges[:, None])  # 1 / (s² + λ), (r, m)
     weights = dot(vectors, (singular_values * inverse_eigenvalues)[..., None] * projected_labels)
 

@@ -5,7 +5,7 @@ its latent variance is then ‖z‖². A pending row (one whose label has not co
 predicted label, so it changes the root and leaves the mean alone. β is the noise precision.
 
 A `Factored` basis has the features φ = Mᵀψ, for a constant triangular matrix M and cheaper *unmixed* features ψ. To use
-ψ in place of φ, M is *folded* into the mean and the root, which become M · mean and MW. `absorb_whitening(basis, A)`
+ψ in place of φ, M is *folded* into the mean and the root, which become M · mean and MW. `fold_matrix_into(basis, A)`
 returns MA.
 """
 
@@ -21,7 +21,7 @@ from ..._linalg.root import DenseRoot, LowRankRoot, Root, RootUpdate
 from ..._runtime.devices import Axes, max_over_devices, min_over_devices
 from ..._runtime.pytree import pytree, replace
 from ..._runtime.status import Fault, Status
-from ...basis._factored import Factored, absorb_whitening, feature_blocks
+from ...basis._factored import Factored, feature_blocks, fold_matrix_into
 from ..job import Pending, PoolProblem, WeightsGivenLabels
 from ..pools.pool import Chunk, HeldPool
 
@@ -139,7 +139,7 @@ def folded_root(basis: Factored | None, root: Root) -> Root:
     """
     if basis is None:
         return root
-    return replace(root, matrix=absorb_whitening(basis, cast(DenseRoot, root).matrix))
+    return replace(root, matrix=fold_matrix_into(basis, cast(DenseRoot, root).matrix))
 
 
 @pytree
@@ -183,4 +183,4 @@ class WeightMoments:
         """Return the moments with this basis's matrix folded in, or unchanged if there is no basis."""
         if basis is None:
             return self
-        return replace(self, mean=absorb_whitening(basis, self.mean), root=folded_root(basis, self.root))
+        return replace(self, mean=fold_matrix_into(basis, self.mean), root=folded_root(basis, self.root))

@@ -23,7 +23,7 @@ what those two observations would leave.
 
 A `Factored` basis has the features φ = Aψ, for a constant matrix A that is costly to apply to every row. A pass over
 the pool may use the *unmixed* features ψ instead. A is then *folded* into whatever multiplies them: φ · u = ψ · Aᵀu, so
-u is replaced by Aᵀu, and likewise the mean and the root. See `UnmixedPool`, and `absorb_whitening`, which
+u is replaced by Aᵀu, and likewise the mean and the root. See `UnmixedPool`, and `fold_matrix_into`, which
 does the folding.
 
 There are m features, and a shortlist has s rows. `rows` holds rows' attributes, such as their indices and costs, and
@@ -44,7 +44,7 @@ from ..._runtime.devices import Axes, all_gather
 from ..._runtime.pytree import pytree, replace, static
 from ..._runtime.status import Status
 from ..._runtime.types import as_leaf
-from ...basis._factored import Factored, absorb_whitening
+from ...basis._factored import Factored, fold_matrix_into
 from ...criteria._core import looks_at_all_rows
 from ..beliefs.backlog import Backlog, apply_backlog
 from ..beliefs.weights import WeightMoments, folded_root, starting_weights_and_constants
@@ -444,7 +444,7 @@ def _should_recompute(state: _State, rows: RowAttributes, *, axes: Axes) -> Arra
 
 def _folded_downdates(basis: Factored, downdates: Array) -> Array:
     """Return the downdates as they apply to the basis's unmixed features."""
-    return absorb_whitening(basis, downdates.T).T
+    return fold_matrix_into(basis, downdates.T).T
 
 
 def _fresh_roots(effects: _PickEffects, first_root: Root, basis: Factored | None) -> tuple[Root, Root]:

@@ -113,7 +113,7 @@ class _ThompsonMethod(Method):
         priorities = pool.map(_first_priorities, draws, row_size=m)
         status = pool.call(flag_bad_rows, status, rows, problem.eligible, priorities)
         # With 0 as its fraction of the pool, a shortlist has the plan's least size, which does not grow with the pool.
-        least_size = pool.proposing_size(replace(plan, proposing_share=0))
+        least_size = pool.tentative_shortlist_size(replace(plan, proposing_share=0))
         size = min(max(least_size, _ROWS_PER_DRAW * job.capacity), len(pool))
 
         def pick(state: LoopState[Array]) -> LoopState[Array]:

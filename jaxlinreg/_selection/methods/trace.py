@@ -160,7 +160,7 @@ class TraceMethod(Method):
             terms = pool_to_whiten.pool.map(_TraceLookahead.terms, lookahead)
             status, largest_ratios = pool.call(_inspect_fresh_terms, status, rows, state.free, terms)
             n_copies = None
-            if pool.proposing_size(plan) < len(pool):
+            if pool.tentative_shortlist_size(plan) < len(pool):
                 n_copies = count_earlier_copies(pool, rows, problem.eligible, terms.numerator)
 
             epoch = _TraceEpoch(lookahead.outputs, terms, fresh_terms=terms, is_fresh=as_leaf(True))
@@ -327,7 +327,7 @@ class _EpochRound:
 
     def __call__(self, state: LoopState[_TraceEpoch]) -> LoopState[_TraceEpoch]:
         pool, rows, epoch = self.problem.pool, self.problem.rows, state.method_state
-        size = pool.proposing_size(self.plan)
+        size = pool.tentative_shortlist_size(self.plan)
         if size == len(pool):
             # Nothing is outside the shortlist, so there is nothing to test, and the pool's terms are never read.
             block = self._propose(state, as_leaf(np.arange(size), np.int32), rows, state.free)

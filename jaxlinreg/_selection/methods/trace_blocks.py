@@ -30,7 +30,7 @@ from ..._linalg.algebra import dot, squared_norms
 from ..._linalg.root import Root, RootUpdate, write_rows, zero_after
 from ..._runtime.devices import Axes, all_gather
 from ..._runtime.pytree import pytree, replace, static
-from ...basis._factored import Factored, absorb_whitening
+from ...basis._factored import Factored, fold_matrix_into
 from ..picks import Picks, RowAttributes, rows_at
 from ..plan import BlockPlan
 from ..pools.feature_spaces import allowed_fall
@@ -127,7 +127,7 @@ class TraceOutput:
         """
         if basis is None or self.stop < n_pool_features:
             return matrix
-        return absorb_whitening(basis, matrix)
+        return fold_matrix_into(basis, matrix)
 
     def after(self, proposed: ProposedUpdate, n_accepted: Array, n_earlier: Array) -> "TraceOutput":
         """Observe the first `n_accepted` proposals of a block, which come after `n_earlier` picks."""

@@ -128,7 +128,7 @@ class DiskPool(HostControl):
         """Return `SHORTLIST_CHUNKS` chunks' worth of rows, whatever the plan."""
         return min(SHORTLIST_CHUNKS * self.chunk_size, len(self))
 
-    def proposing_size(self, plan: BlockPlan) -> int:
+    def tentative_shortlist_size(self, plan: BlockPlan) -> int:
         """Return the number of rows in a shortlist whose picks are only proposals, which a pass must then confirm.
 
         It is generous, since each wrong proposal costs a pass. `PROPOSING_ENTRIES` counts rows × features.

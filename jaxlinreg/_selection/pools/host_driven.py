@@ -133,9 +133,9 @@ class HostDrivenPool(HostControl):
         """Return the plan's length for a shortlist of the best rows."""
         return self.held.shortlist_size(plan)
 
-    def proposing_size(self, plan: BlockPlan) -> int:
+    def tentative_shortlist_size(self, plan: BlockPlan) -> int:
         """Return the plan's length for a shortlist whose picks a pass then tests against the whole pool."""
-        return self.held.proposing_size(plan)
+        return self.held.tentative_shortlist_size(plan)
 
 
 def _cached_features(held: HeldPool) -> Array | None:

@@ -119,7 +119,7 @@ class Pool(Protocol):
     def shortlist_size(self, plan: BlockPlan) -> int:
         """Return the length of a shortlist to `take` from this pool."""
 
-    def proposing_size(self, plan: BlockPlan) -> int:
+    def tentative_shortlist_size(self, plan: BlockPlan) -> int:
         """Return the length of a shortlist whose picks are tentative, until a pass tests them against every row."""
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
@@ -247,9 +247,9 @@ class HeldPool:
         """Return the plan's length for a shortlist of this device's rows."""
         return plan.shortlist_size(len(self), self.space.m)
 
-    def proposing_size(self, plan: BlockPlan) -> int:
+    def tentative_shortlist_size(self, plan: BlockPlan) -> int:
         """Return the plan's length for a shortlist of this device's rows whose picks are tentative."""
-        return plan.proposing_size(len(self), self.space.m)
+        return plan.tentative_shortlist_size(len(self), self.space.m)
 
     def call(self, fn: Callable[..., T], *arguments: object, **options: Hashable) -> T:
         """Call `fn` directly, as part of the program that is being traced."""

@@ -18,7 +18,7 @@ from ..._arrays.sources import Source
 from ..._fit.constants import ROWS_PER_QUOTA, SHORTLIST_ROWS
 from ..._preprocessing.duplicates import DuplicateGroups
 from ..._preprocessing.passes import is_on_an_accelerator
-from ..._preprocessing.sampling import rank_within_group, stable_sample
+from ..._preprocessing.sampling import place_within_group, stable_sample
 from ..._runtime.devices import Axes, all_gather, on_host, run_program
 from ..._runtime.types import Numbers
 
@@ -86,7 +86,7 @@ class EligibleRows:
         """Return the positions of up to this many open rows, in random order."""
         return stable_sample(self.is_open, size, self.seed)
 
-    def without_copies(self, rows: np.ndarray) -> np.ndarray:
+    def positions_without_copies(self, rows: np.ndarray) -> np.ndarray:
         """Return the places in `rows` that leave only the cheapest of each set of equal rows, in rising order."""
         if self.duplicates is None:
             return np.arange(len(rows))
@@ -141,7 +141,7 @@ class EligibleRows:
         group cannot fill the result.
         """
         if self.duplicates is not None:
-            distinct = self.without_copies(rows)
+            distinct = self.positions_without_copies(rows)
             rows, ranks = rows[distinct], ranks[distinct]
         ranks = np.where(np.isnan(ranks), -np.inf, ranks)
         if self.group is None or self.quota_left is None:
@@ -151,7 +151,7 @@ class EligibleRows:
         # A group's allowance is ROWS_PER_QUOTA rows for each pick that it has left, or more if `size` spans several
         # shortlists. Every group's first allowance of rows comes before any group's second.
         allowances = ROWS_PER_QUOTA * self.quota_left[groups] * max(size // SHORTLIST_ROWS, 1)
-        n_better_in_group = rank_within_group(groups)
+        n_better_in_group = place_within_group(groups)
         tiers = n_better_in_group // allowances
         return np.sort(rows[np.argsort(tiers, kind="stable")[:size]])
 

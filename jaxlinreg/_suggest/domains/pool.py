@@ -22,7 +22,7 @@ from ... import stream
 from ..._arrays.frames import aligned_by_index
 from ..._arrays.inputs import as_array, default_float, erased_column, host_array, is_sparse
 from ..._arrays.sources import Source
-from ..._components.component import check_values, has_known_values
+from ..._components.component import check_values, takes_only_some_values
 from ..._fit.arguments import read_rows
 from ..._fit.constants import FEWEST_TO_FIX, MOST_PENDING, PICKS_PER_SHORTLIST
 from ..._fit.labels import refuse_rows
@@ -161,8 +161,8 @@ class PoolDomain:
     def adapted_model(self, model: Model, schema: Schema) -> Model:
         """Look up the model's column names in the schema, and raise if it cannot take some free row."""
         model = with_columns_resolved(model, schema)
-        takes_only_some_values = has_known_values(model._component)  # An example is a kernel of tasks' codes.
-        if model._mean_function is None and not takes_only_some_values:
+        checks_values = takes_only_some_values(model._component)  # An example is a kernel of tasks' codes.
+        if model._mean_function is None and not checks_values:
             return model
         # Screening would pass over a row with a wrong code or an undefined mean, and nobody would be told.
         source, is_free = self.eligible.source, self.eligible.is_free
@@ -283,7 +283,7 @@ class PoolDomain:
         """Call `select` on all the open rows. It may give fewer than `count` picks, as copies are left out."""
         eligible, sample = self.eligible, self._summary.sample
         rows = np.flatnonzero(eligible.is_open)
-        rows = rows[eligible.without_copies(rows)]
+        rows = rows[eligible.positions_without_copies(rows)]
         # By default an I-optimal criterion has every row as a target. Implausible rows, which are blank or have
         # missing codes, must not be targets, so the sample, which has none of them, is used in place of the pool.
         has_implausible_rows = eligible.duplicates is not None and eligible.duplicates.has_implausible_rows

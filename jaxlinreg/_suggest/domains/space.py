@@ -38,7 +38,7 @@ from ..._runtime.errors import ColumnWarning, collecting
 from ..._runtime.progress import stage, tick
 from ..._runtime.types import Table
 from ..._spaces.parameters import Levels
-from ..._spaces.shares import ABSENT, accepting_logs, as_logs, as_shares, as_values, reading_runs
+from ..._spaces.shares import ABSENT, as_logs, as_shares, as_values, reading_runs, with_logs_undone
 from ..._spaces.space import Space
 from ...tables import Schema
 from ..acquisition import Acquisition
@@ -130,7 +130,7 @@ class SpaceDomain:
             return model
         # The kernel sees the logarithm of a log range, but a mean such as a physical law is written for the values.
         # So the mean is wrapped to undo the logarithms first.
-        return with_parts_wrapped(model, prior_mean=accepting_logs(model._mean_function, self.rules))
+        return with_parts_wrapped(model, prior_mean=with_logs_undone(model._mean_function, self.rules))
 
     def summary(self) -> PoolSummary:
         """Return random encoded runs and their extent, which set the model's scales.
@@ -148,7 +148,7 @@ class SpaceDomain:
             # numeric shares are stretched from [0, 1] to [low, high].
             low, high = np.quantile(self.encode(self.past), SPANNED_QUANTILES, axis=0)
             low, high = np.minimum(low, 0), np.maximum(high, 1)
-            x = np.where(self.rules.is_level, x, low + (high - low) * x).astype(x.dtype)
+            x = np.where(self.rules.is_categorical, x, low + (high - low) * x).astype(x.dtype)
         return PoolSummary(x, Extent.of(x), len(x))
 
     def contains_past_runs(self, x: np.ndarray) -> np.ndarray:

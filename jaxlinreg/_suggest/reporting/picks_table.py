@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..._runtime.display import GAP, DisplayColumn, DisplayTable, first_and_last
-from ...tables._cells import Column, columns_of, exact_cells_of, has_names, spelling
+from ...tables._cells import Column, columns_of, exact_cells_of, has_column_names, spelling
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -116,7 +116,7 @@ class PicksTable(NamedTuple):
             return dict.fromkeys(self.names.inputs, np.zeros(0))
         columns = columns_of(self.x, "x")
         names: Any = columns
-        if not has_names(self.x):
+        if not has_column_names(self.x):
             series_name = getattr(self.x, "name", None)
             names = [str(series_name)] if series_name else self.names.inputs
         return dict(zip(names, map(_cell_for_each_pick, columns.values()), strict=True))

@@ -121,7 +121,7 @@ class EvolutionStrategy:
         n, d = shares.shape
         # A fraction FULL_STEP_SHARE of the children step in every numeric parameter, and the rest in only a few.
         chance_to_move = np.where(self.rng.random((n, 1)) < FULL_STEP_SHARE, 1, MOVED_NUMBERS / d)
-        moves = (self.rng.random((n, d)) < chance_to_move) & ~self.rules.is_level
+        moves = (self.rng.random((n, d)) < chance_to_move) & ~self.rules.is_categorical
         shares += step_sizes[:, None] * self.rng.normal(size=(n, d)) * moves
         # Values very near a bound move onto it, or they would tie with the run that is on the bound.
         shares = np.select([shares < AT_BOUND, shares > 1 - AT_BOUND], [0, 1], shares)

@@ -54,7 +54,7 @@ def screen_pool(acquisition: Acquisition, eligible: EligibleRows, count: int, pe
         rows, targets = _rows_to_learn_from(eligible, open_rows)
     else:
         rows = targets = _most_promising_rows(acquisition, eligible, pending)
-    rows = rows[eligible.without_copies(rows)]  # This keeps the cheapest of each set of equal rows.
+    rows = rows[eligible.positions_without_copies(rows)]  # This keeps the cheapest of each set of equal rows.
     is_target = np.isin(rows, targets)
     return ScreenedRows(rows, is_target if is_target.any() else np.ones(len(rows), bool))
 

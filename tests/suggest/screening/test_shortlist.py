@@ -70,7 +70,7 @@ def test_past_the_limit_of_a_process_the_nearest_labels_stand_for_them_all(monke
     y = (bowl(POOL) + 0.1 * rng.normal(size=1000)).astype(np.float32)
     exact = jlr.suggest(POOL[:250], y[:250], POOL[250:], 20, aim="maximize")
     for limit, shared in ((249, 15), (64, 5)):
-        monkeypatch.setattr("jaxlinreg._suggest.decisions.PROCESS_ROWS", limit)
+        monkeypatch.setattr("jaxlinreg._suggest.decisions.SUGGEST_FACTORED_ROWS", limit)
         new = jlr.suggest(POOL[:250], y[:250], POOL[250:], 20, aim="maximize")
         assert len({*new.indices} & {*exact.indices}) >= shared
         assert (new.low < bowl(new.x)).all() and (bowl(new.x) < new.high).all()
