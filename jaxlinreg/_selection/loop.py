@@ -56,7 +56,7 @@ def before_first_round(
     limits: PickLimits,
     rows: RowAttributes,
     eligible: Array,
-    problem_status: Status,
+    inputs_status: Status,
     method_status: Status,
     *,
     axes: Axes,
@@ -65,7 +65,7 @@ def before_first_round(
 
     `limits` has the number of picks that are wanted, and any budget and quota.
     """
-    status = problem_status.then(method_status)
+    status = inputs_status.then(method_status)
     working_dtype = status.condition.dtype  # A status holds a condition number, in the dtype of the work it checked.
     picks = Picks.empty(limits, working_dtype)
     return picks, status, can_pick(picks, rows, eligible, status, axes=axes)

@@ -51,8 +51,8 @@ class RowAttributes:
         cost: what each costs.
         noise_scale: its label's noise variance, as a multiple of the model's noise variance, 1/β.
         group: the number of its group, for quotas.
-        chance_weight: what its score is multiplied by, to allow for its probability of satisfying the job's
-            requirements.
+        chance_weight: what its score is multiplied by, to allow for its probability of satisfying the criterion's
+            constraints.
     """
 
     ids: Array
@@ -231,7 +231,7 @@ class Picks:
     ) -> tuple["Picks", Array]:
         """Add `row` to the picks, if it `is_picked`. Return the picks, and which of `rows` are then still free.
 
-        `row` has the attributes of that one row. `free` marks which of `rows` were free before the pick.
+        `row` has the attributes of that one row, each (1,). `free` marks which of `rows` were free before the pick.
         """
         picks = self.extended(row, score.reshape(1), is_picked.astype(jnp.int32))
         is_used_up = jnp.zeros_like(free) if self.repeats else rows.ids == row.ids

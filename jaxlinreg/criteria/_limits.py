@@ -378,7 +378,7 @@ class Constrained(Wrapper):
         return jnp.where(self._is_deferred(rows), deferred_ranks, preferred_ranks)
 
     def among(self, rows: Candidates, is_open: Array) -> Self:
-        """Record the open rows' greatest chance before a pick, and pass on only the preferred rows as open."""
+        """Record the greatest chance among the rows still open before each pick, and pass on only the preferred."""
         updated = self.replace(_max_log_chance=rows.details.log_chance.max(where=is_open, initial=_MIN_LOG_CHANCE))
         # `Criterion.among` promises that the hook is called only if `scores_can_rise`.
         if not self.criterion.scores_can_rise:

@@ -104,7 +104,7 @@ def _check_enough_runs(sizes: tuple[int, ...], n_existing: int, n_flat_weights: 
 
 
 def count_block_shifts(n_blocks: int, has_existing: bool) -> int:
-    """Return how many unknown shifts the blocks add. With two blocks or more, any existing runs are one more."""
+    """Return how many unknown shifts the blocks add. With several blocks, any existing runs are a further block."""
     if n_blocks == 1:
         return 0
     return n_blocks if has_existing else n_blocks - 1

@@ -1,8 +1,8 @@
 """Gather the rows that a belief is examined on, with the names and the kinds of their columns.
 
-An *input* is one column, or all the columns of an embedding. Rows are *encoded*: a `Schema` has made them numbers, with
-a *code* for each level of a categorical column. A *conditional* parameter of a Space is absent from some runs, and a
-belief holds a *stand-in* for it there.
+An *input* is one column, or all the columns that encode an *embedding*, which is a table's column of vectors. Rows are
+*encoded*: a `Schema` has made them numbers, with a *code* for each level of a categorical column. A *conditional*
+parameter of a Space is absent from some runs, and a belief holds a *stand-in* for it there.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,7 +56,7 @@ def sampled_rows(belief: Belief, x: Table) -> np.ndarray:
         raise ValueError("Expected x with at least one row, to show how the inputs vary; got none.")
     positions = np.sort(stable_sample(np.ones(n, bool), _MAX_SAMPLED_ROWS, seed=0))
     rows = _as_matrix(source.take(positions))
-    # A prediction would refuse a bad row too, but would name its place in a shuffled sample.
+    # A prediction would refuse a bad row too, but would name its place in the sample, and not in x.
     is_bad = np.isinf(rows) if contains(component, lambda part: part.takes_missing) else ~np.isfinite(rows)
     if bad_rows := positions[is_bad.any(1)].tolist():
         problem = "has a NaN or an infinity"
@@ -73,7 +73,8 @@ def labelled_rows(belief: SingleBelief) -> np.ndarray | None:
     rows = np.asarray(observed.x)[is_used_slot]
     if added_mean is not None and np.asarray(added_mean.dual).any():
         # With more labels than its Cholesky factor holds, a process keeps them all in a kernel expansion, its added
-        # mean, whose coefficients are `dual`. Of the rows in the factor, only those that came later have residuals.
+        # mean, whose coefficients are `dual`. A row that is in both has a residual of zero, so taking the nonzero rows
+        # of each store lists every row once.
         stores = [(added_mean.x, added_mean.dual), (observed.x, observed.residuals)]
         rows = np.concatenate([np.asarray(x)[np.asarray(values).reshape(len(x), -1).any(1)] for x, values in stores])
     if len(rows) == 0:
@@ -141,7 +142,8 @@ def name_inputs(
             categories[column] = {code: f"{code:g}" for code in codes[~np.isnan(codes)].tolist()}
     for column in schema.categories:
         pairs = zip(schema.codes[column] or (), schema.levels[column] or (), strict=True)
-        # Codes are compared in float32, as the bases and kernels compare them.
+        # Codes are compared in float32, as the bases and kernels compare them. The level with no name stands for a
+        # missing value, and is skipped.
         categories[column] = {float(np.float32(code)): level for code, level in pairs if level}
     for position, level_names in (levels or {}).items():
         categories[fitted_names.index(names_in_x[position])] = dict(enumerate(level_names))

@@ -11,7 +11,7 @@ standard normal *frequency* z.
 Near many labels, the variance that remains comes from rare, high frequencies, which a plain sample would miss. So s and
 z are drawn by importance sampling, from distributions with heavier tails, and each feature has a weight to undo that.
 
-The features are a function of the key, and are drawn again for each chunk of n rows.
+The same features are recomputed from the key for each chunk of n rows.
 """
 
 import math

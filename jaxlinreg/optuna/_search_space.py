@@ -118,7 +118,7 @@ class SearchSpace:
             if isinstance(value, str):
                 if value != _UNLISTED:
                     forbid.append({alias: [level for level in _discrete_values(distribution) if level != value]})
-            elif distribution._contains(value):
+            elif distribution._contains(value):  # Optuna has no public test of this.
                 where.append(f"{alias} = {float(value)!r}")
         return jlr.Space(parameters, where=sorted(where), forbid=forbid, when=when)
 
