@@ -302,10 +302,10 @@ START_LOG_STEPS = (-2.5, -0.5)
 LARGEST_STEP = 0.2
 STEP_DECAY = 0.6
 LOG_STEP_FACTORS = (-1.5, 0)
-#: The fraction of children that step in every numeric parameter. The others step in about MOVED_NUMBERS of them, and
-#: keep their parent's other values.
+#: The fraction of children that step in every numeric parameter. The others step in about MEAN_PARAMETERS_MOVED of
+#: them, and keep their parent's other values.
 FULL_STEP_SHARE = 0.5
-MOVED_NUMBERS = 2
+MEAN_PARAMETERS_MOVED = 2
 #: The mean number of a child's parameters that jump to a random value. Only a jump can change a level, or bring in a
 #: parameter that a sparsity rule has switched off.
 JUMPS_PER_CHILD = 0.3

@@ -1,4 +1,4 @@
-"""The monotone warp of labels that an optimisation models, as in Snelson, Rasmussen and Ghahramani (2004).
+"""The monotone warp that is applied to an optimisation's labels before they are modelled (Snelson and others, 2004).
 
 A label's *share* u is its position in the labels' range, from 0 to 1. It becomes log(1 + (eᵇ − 1)u) / b, where b is the
 warp's *strength*. A positive strength stretches the low end of the range, a negative one stretches the high end, and 0

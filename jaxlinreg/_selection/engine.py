@@ -224,14 +224,14 @@ def _chance_weights(log_chances: Array, eligible: Array, *, axes: Axes) -> Array
 
 
 def _finish_scores(
-    scores: Array, log_chances: Array | None, problem_status: Status, method_status: Status, *, axes: Axes
+    scores: Array, log_chances: Array | None, inputs_status: Status, method_status: Status, *, axes: Axes
 ) -> tuple[Array, Status]:
     """Scale the scores by any probabilities of feasibility, and flag the first NaN. After a fault all are NaN."""
     if log_chances is not None:
         # With a cost of 1 / probability, a positive score is multiplied by the probability and a negative score is
         # divided by it. So an improbable row loses in either case.
         scores = per_cost(scores, jnp.exp(-log_chances.clip(_LEAST_LOG_CHANCE)))
-    status = problem_status.then(method_status)
+    status = inputs_status.then(method_status)
     status = status.flag_row(first_flagged_over_devices(jnp.isnan(scores), axes), Fault.CRITERION_ROW)
     return status.poison(scores), status
 

@@ -62,7 +62,7 @@ class Concat(Composite, Basis):
         return self.bases
 
     def _probe(self, x: Array, anchors: Array, dtype: np.dtype) -> Array:
-        """Join the values by which each part shows what rounding x would change. Only kernels use `anchors`."""
+        """Join the parts' features, which a check compares before and after it rounds x. `anchors` are for kernels."""
         return jnp.concatenate([basis._probe(x, anchors, dtype) for basis in self.bases], axis=1)
 
 

@@ -93,7 +93,7 @@ class Posterior(KeepsPrecision):
     def precision(self) -> Array:
         """Return the weights' precision, S⁻¹ = S₀⁻¹ + βΦᵀΦ for prior covariance S₀ and features Φ, (m, m).
 
-        β is the noise precision. Each row's term in ΦᵀΦ is multiplied by any sample weight / noise scale.
+        β is the noise precision. Each row's term in ΦᵀΦ is multiplied by its sample weight over its noise scale.
         """
         return dot(self.factor.mT, self.factor)
 

@@ -80,14 +80,17 @@ def _with_padded_rows(view: WeightSpace) -> WeightSpace:
     """
     if view.rows is None:
         return view
-    alpha, rows = view.rows
+    alpha, rows = view.rows  # The precision is diag(alpha) + rowsᵀrows.
     if len(rows) >= MANY_FEATURES // 2:
         return view
     return replace(view, rows=(alpha, padded(rows, filler=0, at_least=MANY_FEATURES // 2)))
 
 
 class _KernelRepresentation:
-    """Beliefs whose views are `FunctionSpace`s."""
+    """Beliefs whose views are `FunctionSpace`s.
+
+    A pool is *dense* if it has at most `DENSE_ROWS` rows, so that its whole covariance matrix can be held.
+    """
 
     def prepare(
         self, job: SelectionJob, x: Array, dtype: np.dtype
@@ -96,6 +99,7 @@ class _KernelRepresentation:
         predictor = job.view.predictor(x)
         kernel = PreparedKernel.of(job.view.model.kernel, dtype)
         status = Status.clean(dtype).flag(~predictor.status.ok, predictor.status.fault)
+        # A kernel has no count of features, so here m only sets the chunks' length.
         space = KernelSpace(Identity(), m=predictor.row_size, dtype=dtype, kernel=kernel, row_shape=x.shape[1:])
         return (), space, status
 
@@ -109,7 +113,7 @@ class _KernelRepresentation:
         """Say whether the pool can have a dense covariance, and the picks are few or run on an accelerator."""
         if len(x) > DENSE_ROWS:
             return False
-        # On a CPU, many picks get a compiled function of their own, which is not compiled again as labels are added.
+        # On a CPU, many picks are driven from the host, whose loop of picks is not compiled again as labels are added.
         return job.method.makes_few_picks(job) or processor_of((job, x)) is Processor.ACCELERATOR
 
     def capacity_for(self, n_picks: int, n_rows: int) -> int:

@@ -141,7 +141,8 @@ class LazyWeightsMethod(Method):
         lookahead, status = _first_lookahead(problem)
         is_one_shortlist = pool.shortlist_size(plan) == len(pool)
         # Only a dense root has a matrix that the basis's matrix can be folded into.
-        unmixed_pool = UnmixedPool.of(pool) if isinstance(lookahead.moments.root, DenseRoot) else UnmixedPool(pool)
+        is_dense = isinstance(lookahead.moments.root, DenseRoot)
+        unmixed_pool = UnmixedPool.of(pool) if is_dense else UnmixedPool.with_ordinary_features(pool)
         moments, effects = pool.call(_before_picks, lookahead, unmixed_pool.basis, capacity=job.capacity, plan=plan)
 
         marginals = unmixed_pool.pool.map(marginals_of, (job, moments))

@@ -24,8 +24,9 @@ steps in `trace_blocks`:
 The pool's terms are kept up to date by subtraction, which loses digits. When rounding could decide a pick, a new
 *epoch* begins, which factors the weights' precision matrix again and computes all the terms afresh.
 
-A row is *free* if the caller's mask, the earlier picks and the quotas allow it. `rows` holds rows' indices, costs,
-noise scales and groups. `pool.map` makes a *pass* over every row, and `pool.call` runs any other step.
+A row is *free* if the caller's mask, the earlier picks and the quotas allow it, and *open* if it also fits the budget.
+`rows` holds rows' indices, costs, noise scales and groups. `pool.map` makes a *pass* over every row, and `pool.call`
+runs any other step.
 """
 
 import dataclasses
@@ -126,7 +127,7 @@ def _flag_bad_terms(status: Status, rows: RowAttributes, eligible: Array, terms:
 class TraceMethod(Method):
     """Greedy selection by a trace criterion, for beliefs over weights."""
 
-    # Every output of a `Separate` adds to the score, not only the leading one.
+    # Every output of a `Separate` adds to the score, not only its `lead`.
     serves_all_outputs = True
 
     def targets(self, criterion: Criterion) -> Array | None:
@@ -137,7 +138,7 @@ class TraceMethod(Method):
         """Return a lookahead given the pending rows. If the job makes picks, it can observe them one at a time."""
         makes_picks = problem.job.makes_picks
         outputs, status = _first_outputs(problem, block_size=1 if makes_picks else 0)
-        lookahead, status = _fresh_lookahead(problem, UnmixedPool(problem.pool), outputs, status)
+        lookahead, status = _fresh_lookahead(problem, UnmixedPool.with_ordinary_features(problem.pool), outputs, status)
         if makes_picks:
             lookahead = _TraceLookahead(lookahead.outputs, whiteners=None, n_picks=jnp.int32(0))
         return lookahead, status
@@ -152,7 +153,7 @@ class TraceMethod(Method):
         # skip that matrix, which must then be folded (multiplied) into whatever multiplies them. Testing a block always
         # allows that. Whitening allows it only if the roots are dense.
         are_dense = all(isinstance(output.root, DenseRoot) for output in first_outputs)
-        pool_to_whiten = unmixed_pool if are_dense else UnmixedPool(pool)
+        pool_to_whiten = unmixed_pool if are_dense else UnmixedPool.with_ordinary_features(pool)
 
         def one_epoch(state: LoopState[_Outputs]) -> LoopState[_Outputs]:
             outputs, status = pool.call(_with_fresh_roots, state.method_state, first_outputs, state.status)
@@ -169,6 +170,7 @@ class TraceMethod(Method):
             outputs = tuple(replace(output, weighting=None) for output in inner.method_state.outputs)
             return replace(state, picks=inner.picks, method_state=outputs, status=status)
 
+        # `run_rounds` refreshes `free` before each round, and stops when the picks are made or no row is open.
         state = run_rounds(pool, rows, problem.first_loop_state(first_outputs, status), one_epoch)
         return state.picks, state.status
 
@@ -184,7 +186,7 @@ def _first_outputs(problem: PoolProblem, block_size: int) -> tuple[_Outputs, Sta
     outputs, status = pool.call(_outputs_side_by_side, weights, capacity=job.capacity, block_size=block_size)
     if len(outputs) == 1:
         return outputs, status
-    lookahead, _ = _fresh_lookahead(problem, UnmixedPool(pool), outputs, status)
+    lookahead, _ = _fresh_lookahead(problem, UnmixedPool.with_ordinary_features(pool), outputs, status)
     pairs = zip(outputs, lookahead.outputs, strict=True)
     return tuple(pool.call(_with_multiplier, output, weighted.weighting) for output, weighted in pairs), status
 
@@ -196,7 +198,8 @@ def _outputs_side_by_side(
     outputs = []
     edges = itertools.accumulate((len(gaussian.mean) for gaussian in weights), initial=0)
     for gaussian, (start, stop) in zip(weights, itertools.pairwise(edges), strict=True):
-        # The spare rows let a block of picks be written whole, even near the end.
+        # `observed` will hold each pick's features over its noise's deviation. The spare rows let a block of picks be
+        # written whole, even near the end.
         observed = jnp.zeros((capacity + SPARE_ROWS, stop - start), gaussian.noise.dtype)
         root = gaussian.root.with_room(capacity, block_size)
         output = TraceOutput(
@@ -395,6 +398,7 @@ def _accept_proposals(
     no more picks are wanted.
     """
     block_size = len(block.scores)
+    # `block.best_rows` has each proposal's rank and index, and `block.rows` its attributes.
     n_proposed = block.best_rows.exists.sum(dtype=jnp.int32)
     n_accepted = n_proposed
     is_in_doubt = jnp.bool(False)

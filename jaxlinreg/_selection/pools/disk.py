@@ -41,8 +41,8 @@ class DiskPool(HostControl):
         space: what turns them into features.
         chunk_size: how many rows are read at a time.
         counter: where the passes, the rows read and the picks are reported.
-        residual_stds: the standard deviation that a Nyström basis's centres leave out of each row, (n,), or None. With
-            them, passes see *unmixed* features, which skip the basis's costly matrix product. See `UnmixedPool`.
+        residual_stds: √(k(x, x) − the part of it that a Nyström basis's centres explain) for each row, (n,), or None.
+            With them, passes see *unmixed* features, which skip the basis's costly matrix product. See `UnmixedPool`.
     """
 
     source: Source

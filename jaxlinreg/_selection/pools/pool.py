@@ -293,6 +293,11 @@ class UnmixedPool(NamedTuple):
     basis: Factored | None = None
 
     @classmethod
+    def with_ordinary_features(cls, pool: Pool) -> "UnmixedPool":
+        """Wrap a pool whose passes are to skip nothing."""
+        return cls(pool)
+
+    @classmethod
     def of(cls, pool: Pool) -> "UnmixedPool":
         """Find the residual standard deviations in one pass, for a `Factored` basis whose features are not kept."""
         basis = pool.space.factored

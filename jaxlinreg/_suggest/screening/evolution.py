@@ -5,9 +5,10 @@ criterion ranks best, by ever smaller steps. So it treats continuous, stepped an
 gradient, and only ever holds runs that satisfy the space's rules.
 
 Arrays called `runs` are (n, parameters), and hold values, levels' codes, and NaN where a conditional parameter is
-absent. Steps and distances are in *shares*, which are fractions of each parameter's range. `Rules.shares_of` turns runs
-into shares, and `Rules.at` turns them back. `as_shares` keeps the codes, so different levels are at least 1 apart.
-A *rank* is not an ordinal, but a number in the same order as the criterion's score: higher is better.
+absent. Steps and distances are in *shares*, which are fractions of each parameter's range. `Rules.shares_of` turns
+every parameter into a share, for mutation, and `Rules.at` turns them back. `as_shares` is for distances, and keeps the
+levels' codes, so different levels are at least 1 apart. A *rank* is not an ordinal, but a number in the same order as
+the criterion's score: higher is better.
 """
 
 from collections.abc import Callable
@@ -23,8 +24,8 @@ from ..._fit.constants import (
     LARGEST_STEP,
     LEAST_SEPARATION,
     LOG_STEP_FACTORS,
+    MEAN_PARAMETERS_MOVED,
     MOST_STARTS,
-    MOVED_NUMBERS,
     PARENTS,
     POPULATION,
     SHORTLIST_ROWS,
@@ -120,7 +121,7 @@ class EvolutionStrategy:
         shares = self.rules.shares_of(parents)
         n, d = shares.shape
         # A fraction FULL_STEP_SHARE of the children step in every numeric parameter, and the rest in only a few.
-        chance_to_move = np.where(self.rng.random((n, 1)) < FULL_STEP_SHARE, 1, MOVED_NUMBERS / d)
+        chance_to_move = np.where(self.rng.random((n, 1)) < FULL_STEP_SHARE, 1, MEAN_PARAMETERS_MOVED / d)
         moves = (self.rng.random((n, d)) < chance_to_move) & ~self.rules.is_categorical
         shares += step_sizes[:, None] * self.rng.normal(size=(n, d)) * moves
         # Values very near a bound move onto it, or they would tie with the run that is on the bound.
