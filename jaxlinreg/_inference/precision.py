@@ -104,7 +104,7 @@ def _on_host(leaf: object) -> object:
 
 
 def _is_belief(node: object) -> bool:
-    # A view holds its process without the model. Such a process counts as a part of the view, which has that model.
+    # A view stores its Process with `model=None`, and keeps the model itself. That process is no belief on its own.
     return isinstance(node, KeepsPrecision) and vars(node).get("model", True) is not None
 
 

@@ -121,7 +121,7 @@ def times_upper(rows: Array, upper: Array) -> Array:
     return _times_upper_in_blocks(rows, upper, lambda blocks: jnp.concatenate(blocks, axis=1))
 
 
-def norms_times_upper(rows: Array, upper: Array) -> Array:
+def squared_norms_times_upper(rows: Array, upper: Array) -> Array:
     """Return the squared norm of each row of rows @ upper, for an upper-triangular matrix."""
     return _times_upper_in_blocks(rows, upper, lambda blocks: functools.reduce(jnp.add, map(squared_norms, blocks)))
 
@@ -145,7 +145,10 @@ def cholesky_of_symmetric(matrix: Array) -> Array:
 
 
 def qr_factor(*blocks: Array) -> Array:
-    """Return the factor of AᵀA, from these blocks of A's rows, by Householder QR. Put large-valued rows first."""
+    """Return the factor of AᵀA, from these blocks of A's rows, by Householder QR.
+
+    For accuracy, the caller should pass the blocks with the largest values first.
+    """
     factor = jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
     return jnp.where(jnp.diagonal(factor)[:, None] < 0, -factor, factor)
 

@@ -25,9 +25,9 @@ from .algebra import (
     dot,
     factor_status,
     invert_factor,
-    norms_times_upper,
     qr_factor,
     squared_norms,
+    squared_norms_times_upper,
     times_upper,
     whiten,
 )
@@ -143,7 +143,7 @@ class DenseRoot:
 
     def variances(self, phi: Array) -> Array:
         """Return φᵀSφ for each row. A dense root must still be triangular, with no update since `of`."""
-        return norms_times_upper(phi, self.matrix)
+        return squared_norms_times_upper(phi, self.matrix)
 
     def with_room(self, picks: int, spare: int) -> "Root":
         """Return a root with space for `picks` more observations, which come in updates of `spare` rows each.

@@ -67,7 +67,7 @@ class Solution:
         mean: the feature weights w at the minimum, (m, t).
         residual: the weighted sum of squared residuals there, (t,).
         penalty: the penalty there, (t,).
-        count: the trace of W, which is the sum of the row weights after each is divided by its noise scale.
+        count: the trace of W, which is Σ sample weight / noise scale.
         status: any fault, and the factor's condition number.
     """
 
@@ -84,9 +84,9 @@ def load_chunk(
 ) -> tuple[Array, Array, Array]:
     """Return a chunk's features (n, m), labels (n, t) and row weights (n,).
 
-    A row's weight is divided by its noise scale, and is NaN if that scale is not finite and positive. It is zero for a
-    row where `fresh` is False, which marks a row that an earlier chunk has counted. None means that all rows are fresh.
-    In a row that comes with weight zero, any NaN or infinity is replaced by zero.
+    A row's weight is its sample weight over its noise scale, or NaN if that scale is not finite and positive. It is
+    zero for a row where `fresh` is False, which marks a row that an earlier chunk has counted. None means that all rows
+    are fresh. In a row that comes with weight zero, any NaN or infinity is replaced by zero.
     """
     y = chunk.y.astype(dtype).reshape(len(chunk.y), chunk.n_outputs)
     if chunk.weight is None:
@@ -195,13 +195,15 @@ def solve(featurize: Featurize, data: LabelledRows, penalty: Penalty, axes: Axes
     carrier += carrier_of(identity, penalty.ridge)
     if penalty.root is not None:
         carrier += carrier_of(penalty.root, jnp.ones(len(penalty.root), dtype))
-    factor = attach_derivatives(constant_factor, jnp.where(was_repeated, constant_factor, identity), carrier)
+    whitener_of_carrier = jnp.where(was_repeated, constant_factor, identity)
+    factor = attach_derivatives(constant_factor, whitener_of_carrier, carrier)
 
     # Newton's step s changes the residual by sᵀΦᵀWΦs − 2sᵀΦᵀWe, and ΦᵀWΦ = RᵀR − P, so that needs no further pass.
     step = solve_precision(factor, correlation - penalty.times(guess - penalty.mean))
     residual += squared_norms(dot(factor, step).T) - penalty.quadratic_form(step) - 2 * (step * correlation).sum(0)
     mean = guess + step
 
+    # The first fault wins, so a bad row is reported before a bad factor.
     status = Status.clean(dtype).flag_row(bad_row, Fault.DATA_ROW).then(status)
     status = status.flag(~(jnp.isfinite(mean).all() & jnp.isfinite(residual).all()), Fault.OVERFLOW)
     # Rounding can leave an exact fit just below zero. Clip the value at zero and keep its derivatives.

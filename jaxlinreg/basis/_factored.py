@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays.inputs import working_dtype
-from .._linalg.algebra import dot, norms_times_upper, squared_norms, times_upper
+from .._linalg.algebra import dot, squared_norms, squared_norms_times_upper, times_upper
 from .._runtime.pytree import pytree, replace, static
 from ._core import Basis, features_of
 
@@ -102,7 +102,7 @@ def _residual_stds(basis: Factored, x: Array, explained_variance: Array) -> Arra
 
 def residual_stds_at(basis: Factored, x: Array) -> Array:
     """Return the square root of each row's residual variance, (n,). It costs O(c²) a row, so callers cache it."""
-    return _residual_stds(basis, x, norms_times_upper(feature_blocks(basis, x).kernel_columns, basis.root))
+    return _residual_stds(basis, x, squared_norms_times_upper(feature_blocks(basis, x).kernel_columns, basis.root))
 
 
 def unmixed_features(basis: Factored, x: Array, residual_stds: Array) -> Array:

@@ -196,6 +196,7 @@ class Replay:
         runs, candidates = rows_of(self.inputs, pool[chosen]), rows_of(self.inputs, pool)
         is_unlabelled = ~np.isin(np.arange(len(pool)), chosen)
         if isinstance(picker, str):
+            # "learn" lowers the error of predictions, which for classes `suggest` calls "classify".
             aim = "classify" if self.has_classes and picker == "learn" else picker
             labels = self.labels[pool[chosen]]
             suggestion = suggest(

@@ -165,6 +165,7 @@ class Sampler(BaseSampler):
         finished = [past for past in history if past.state.is_finished() and past.params]
         pending = [past for past in history if past.state == TrialState.RUNNING]
         outcomes = outcomes_of(finished, aims)
+        # An outcome maps outputs to their values, and is empty if the trial gave no result.
         n_results = sum(1 for outcome in outcomes if outcome)
         if n_results < max(self._n_startup_trials, 1):
             # This is a start-up trial. With no labels, `suggest` picks a space-filling run, away from pending ones.
@@ -186,7 +187,7 @@ class Sampler(BaseSampler):
 
         candidates = space.as_space()
         earlier_tasks = [earlier.as_task(space, aims) for earlier in self._earlier]
-        # The grid's size keeps a small discrete space from being asked for more runs than it has.
+        # The grid lists every run of a small discrete space, which must not be asked for more runs than it has.
         picks_per_call = min(_MAX_PICKS_PER_CALL, len(candidates.grid())) if n_undecided else 1
         n_picks = n_undecided + 1
         for n_picked in range(0, n_picks, picks_per_call):

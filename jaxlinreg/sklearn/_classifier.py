@@ -83,7 +83,7 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         try:
             self._require_classes(classes)
         except ValueError:
-            del self.posterior_  # The caller's next try must be a first call again.
+            del self.posterior_, self.classes_  # The caller's next try must be a first call again.
             raise
         return self
 

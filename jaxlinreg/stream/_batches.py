@@ -53,7 +53,7 @@ def batches_of_sources(
             f"Expected y and sample_weight with one row per row of x ({n}); "
             f"got shapes {labels.original_shape} and {weights.original_shape}."
         )
-    size = rows_per_chunk(chunk_size, sample=inputs.read(0, 1))
+    size = rows_per_chunk(chunk_size, sample=inputs.read(0, 1))  # With None, a row's bytes set the size.
 
     def read_batch(start: int) -> LabelledBatch:
         x, y, weight = (source.read(start, start + size) for source in (inputs, labels, weights))
@@ -94,8 +94,8 @@ def _read_batch(belief: Belief, item: Any, where: str) -> LabelledBatch:
     source = read_source(component_of(belief), table, where)
     x = source.read(0, source.shape[0])
     y = host_array(_modelled_labels(belief, table, labels), where)
-    sample_weight = aligned_by_index(item[2], "sample_weight", table) if len(item) == 3 else 1.0
-    weight = host_array(sample_weight, where)
+    sample_weight = aligned_by_index(item[2], "sample_weight", table) if len(item) == 3 else None
+    weight = host_array(1.0 if sample_weight is None else sample_weight, where)
     if y.ndim not in (1, 2) or len(y) != len(x) or weight.shape not in ((), (len(x),)):
         raise ValueError(
             f"Expected x (n, d), y (n,) or (n, t), and sample_weight (n,) in {where}; "

@@ -33,9 +33,9 @@ from ..._linalg.algebra import (
     epsilon,
     invert_factor,
     log_det,
-    norms_times_upper,
     solve_precision,
     squared_norms,
+    squared_norms_times_upper,
     times_upper,
     whiten,
 )
@@ -222,7 +222,7 @@ class PosteriorKernel:
         """Return the squared norm of each whitened row, given the rows' `products`."""
         if self.inverse is None or self.has_room:
             return self._apply_to_whitened(squared_norms, products)
-        return norms_times_upper(products * self.sqrt_precision, self.inverse)
+        return squared_norms_times_upper(products * self.sqrt_precision, self.inverse)
 
     def _remaining_variances(self, rows: Embedded, explained: Array) -> Array:
         """Return (k(row, row) − explained) / α, clipped as in `clamped_variance`."""

@@ -193,7 +193,7 @@ class WeightSpace(KeepsPrecision):
         return replace(self, mean=mean, remainder=remainder)
 
     def dtype(self, *arrays: Array | jax.ShapeDtypeStruct) -> np.dtype:
-        """Return float64 if the model needs it, and otherwise the type that these arrays and the precision's set."""
+        """Return float64 if the model needs it, and otherwise the common type of `arrays` and the belief's own."""
         if self.model._needs_float64:
             return np.dtype(float)
         precision_arrays = (self.factor,) if self.rows is None else self.rows
@@ -207,7 +207,10 @@ class WeightSpace(KeepsPrecision):
         """Accept any number of labelled rows, since they are summed a chunk at a time."""
 
     def n_parts(self, n_rows: int, most_rows: int) -> int:
-        """Return 1, since the matrix that is factored has a row for each feature, and not for each label."""
+        """Return into how many groups the labelled rows must be split, so that no matrix has over `most_rows` rows.
+
+        That is always 1, since the matrix that is factored has a row for each feature, and not for each label.
+        """
         return 1
 
     def weights(self, x: Array | jax.ShapeDtypeStruct, dtype: np.dtype) -> WeightDistribution:
@@ -221,7 +224,7 @@ class WeightSpace(KeepsPrecision):
     def weights_of_size(self, n_weights: int, dtype: np.dtype) -> WeightDistribution:
         """Return the distribution of the weights, given their number.
 
-        α must be a scalar or have one entry per weight, and not one per part of the basis.
+        α must be a scalar or have one entry per weight, and not one per basis of a Concat.
         """
         if self.mean is None:
             return prior_weights(self.model, n_weights, dtype, self.allows_low_rank)
