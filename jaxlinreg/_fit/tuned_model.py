@@ -145,7 +145,7 @@ class TunedModel:
         noise_shares: each label's multiplier of the tuned noise variance. It is 1, or tiny for a label that is taken as
             exact.
         kernel_with_fixed_mean: for the default model, a function that builds its kernel with a negligible constant
-            term, so that the labels cannot shift the prior mean. That mean is the "level" here.
+            term, so that the labels cannot shift the prior mean.
     """
 
     model: Model
@@ -236,7 +236,9 @@ def _check_size_of_labels(labels: np.ndarray) -> None:
         return
     span = np.ptp(labels) or np.abs(labels).max() or 1.0
     if not 1e-70 < span < 1e70:
-        raise NumericalError(f"The labels vary by about {span:.1e}, whose square float64 cannot carry. Rescale them.")
+        raise NumericalError(
+            f"The labels vary by about {span:.1e}, whose fourth power float64 cannot carry. Rescale them."
+        )
 
 
 def _warn_of_weak_labels(labels: np.ndarray) -> None:
@@ -398,6 +400,7 @@ def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedMod
             ).model
     if not settings.is_process:
         return dataclasses.replace(untuned, model=model)
+    # `pool_sample` holds some encoded candidates, and is empty if there is no pool.
     typical_rows = np.concatenate([untuned.x, settings.preprocessing.pool_sample], dtype=float)[:AVERAGED_ROWS]
     prior_variance = float(np.mean(np.asarray(predict(model, typical_rows).latent_variance)))
     if "beta" not in model._fixed_paths:

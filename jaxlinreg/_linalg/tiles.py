@@ -40,6 +40,7 @@ def tiled_forward_substitution(factor: Array, rows_at: Callable[[Array], Array],
     """Return X = R⁻ᵀB for an upper-triangular R, by forward substitution in tiles: Xᵢ = Rᵢᵢ⁻ᵀ(Bᵢ − Σⱼ<ᵢ RⱼᵢᵀXⱼ).
 
     rows_at(i) gives the tile Bᵢ, so B is never held whole. X has as many rows as R, and is zero past the tiles in use.
+    In the unused rows of the last tile, R must be the identity and B zero.
     """
 
     def solve_tile(number: Array, solved: Array) -> Array:

@@ -39,7 +39,7 @@ from .strategy import LEARNING_CRITERIA, Strategy
 
 
 def choose_strategy(problem: SuggestProblem) -> Strategy:
-    """Choose the labels' scale, the model, the criterion and the shortlist. None depends on the batch's size."""
+    """Choose the labels' scale, the model, the criterion and the shortlist. The batch's size plays no part."""
     _check_learning_options(problem)
     criterion = _choose_criterion(problem)
     return Strategy(_choose_scale(problem), _choose_model(problem), criterion, _choose_shortlist(problem, criterion))
@@ -85,7 +85,13 @@ def _choose_model(problem: SuggestProblem) -> str:
 
 
 def _choose_criterion(problem: SuggestProblem) -> str:
-    """Name the acquisition function, which `Acquisition.criterion` later makes."""
+    """Name the acquisition function, which `Acquisition.criterion` later makes.
+
+    Before there are enough labels, "guided" follows the earlier tasks' predictions, and "spread" fills the space.
+    "learning" is I-optimality over the candidates, "targets" over the caller's targets, and "margin" over the rows of
+    least sure class. "hunt" seeks the rows likeliest to be of one class, and "feasibility" those likeliest to meet the
+    requirements. "improvement" and "hypervolume" are the expected improvements for one aim and for several.
+    """
     if problem.targets is not None:
         return "targets"
     if _follows_earlier_tasks(problem):
@@ -113,6 +119,7 @@ def _follows_earlier_tasks(problem: SuggestProblem) -> bool:
     learns_with_requirements = bool(goal.required) and problem.learn_by is None and problem.callers_criterion is None
     if not (goal.aims or learns_with_requirements) or problem.is_labelled.sum() >= FEW_LABELS:
         return False
+    # The ranking gives each task one output, which orders its runs by the goal.
     return can_guide(ranked_by_goal(goal, problem.earlier_tasks), output=0)
 
 
@@ -125,7 +132,11 @@ def _usable_callers_criterion(problem: SuggestProblem) -> Criterion | None:
 
 
 def _choose_shortlist(problem: SuggestProblem, criterion: str) -> str:
-    """Name the way in which the candidates are screened."""
+    """Name the way in which the candidates are screened.
+
+    In a Space they are "evolved" towards high scores, or else spread "even". Of a pool it keeps "all", the most
+    "promising", a "random" sample, those "near" the targets, or those whose class is most "unsure".
+    """
     callers_criterion = _usable_callers_criterion(problem)
     caller_scores_rows = callers_criterion is not None and has_row_score(callers_criterion)
     # Only a criterion that scores each row alone can rank the candidates before any is picked.

@@ -26,6 +26,7 @@ def test_design_reaches_the_known_optimum_and_fills_in_around_existing_runs(comm
     output = command("design --candidates grid.csv --existing made.csv -n 2 --basis interactions --plot d.png")[0]
     assert sorted(frame(output).row) == [3, 4]
     command("design --factor a=0:1 --factor b=x,y,z -n 3", error="3 runs cannot determine the 4 terms")
+    command("design --factor a=1:10:LOG -n 3", error="LOW < HIGH")
     command("design --factor a=5:1 -n 3", error="LOW < HIGH")
     command("design --factor a=1e-1:1e-3 -n 3", error="LOW < HIGH")
 

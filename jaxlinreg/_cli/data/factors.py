@@ -151,7 +151,7 @@ def _read_factor(specification: str, logs: list[str], categorical: list[str]) ->
 def _read_levels(specification: str, name: str, text: str, is_categorical: bool) -> _TypedLevels:
     """Parse a factor's levels as a line of CSV. If all are plain numbers they become floats, unless categorical."""
     levels = [tidy(level) for level in next(csv.reader([text], skipinitialspace=True), [""])]
-    is_broken_range = re.fullmatch(r"[-+0-9., ]+([eE][-+]?[0-9]+)? ?:[-+0-9.,:eE ]+(log)?", text)
+    is_broken_range = re.fullmatch(r"[-+0-9., ]+([eE][-+]?[0-9]+)? ?:([-+0-9.,:e ]|log)+", text, re.I)
     if not (name and levels and all(levels)) or len(set(levels)) < len(levels) or is_broken_range:
         raise UserError(
             "Expected NAME=LOW:HIGH with LOW < HIGH, perhaps with :STEP or :log, NAME=A,B,C with different levels, or "

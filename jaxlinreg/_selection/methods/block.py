@@ -1,5 +1,7 @@
 """The innermost loop of the lazy and dense methods, which makes a *block* of picks from one shortlist.
 
+The *lazy* methods score again only the rows whose upper bounds might win. The *dense* ones hold a whole covariance.
+
 A *shortlist* is a subset of s promising candidates, and the loop has the joint Gaussian of their latent values. A row's
 *marginal* is its mean and variance. Rows are compared by the criterion's `rank`, which is not a matrix's rank but a
 real number that increases with the score per unit cost.
@@ -72,7 +74,7 @@ class BlockState(Generic[Downdates]):
         free: which rows of the shortlist may still be picked, (s,).
         picks: all the picks so far, with those before the block.
         scorer: the criterion, updated by those picks.
-        positions: where each of the block's picks is in the shortlist, (block size,).
+        positions: where each of the block's picks is in the shortlist, (block size,). Later entries mean nothing.
         is_running: whether the last step made a pick.
     """
 

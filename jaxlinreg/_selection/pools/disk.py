@@ -42,7 +42,8 @@ class DiskPool(HostControl):
         chunk_size: how many rows are read at a time.
         counter: where the passes, the rows read and the picks are reported.
         residual_stds: √(k(x, x) − the part of it that a Nyström basis's centres explain) for each row, (n,), or None.
-            With them, passes see *unmixed* features, which skip the basis's costly matrix product. See `UnmixedPool`.
+            With them, passes see *unmixed* features, k(x, centres), which skip the costly product that makes Nyström
+            features of them. These deviations would otherwise need that product too.
     """
 
     source: Source
@@ -131,7 +132,8 @@ class DiskPool(HostControl):
     def tentative_shortlist_size(self, plan: BlockPlan) -> int:
         """Return the number of rows in a shortlist whose picks are only proposals, which a pass must then confirm.
 
-        It is generous, since each wrong proposal costs a pass. `PROPOSING_ENTRIES` counts rows × features.
+        It is generous, since each wrong proposal costs a pass. It holds about `PROPOSING_ENTRIES` values, at m features
+        to a row.
         """
         return min(self.shortlist_size(plan), max(PROPOSING_ENTRIES // self.space.m, 1024))
 
