@@ -23,7 +23,7 @@ from ..design._terms import MODELS as POLYNOMIAL_MODELS
 from ..tables import Schema
 from .constants import FIT_FACTORED_ROWS, MAX_LABELS
 from .doubtful import without_missing_codes
-from .labels import Bounds, Labels, Limits, read_ranges, refuse_rows
+from .labels import Bounds, BoundsByOutput, Labels, read_ranges, refuse_rows
 from .tuned_model import is_process_model
 
 
@@ -64,11 +64,12 @@ def read_fit_arguments(
     classes: bool | None,
     noise: Table | None,
     missing: str,
-    label_range: Limits | Bounds | None,
+    label_range: BoundsByOutput | Bounds | None,
 ) -> FitData:
     """Validate and convert the arguments of `fit`. Scan any pool once, and warn of inputs such as −999.
 
-    `label_range` is one (low, high) for every output, a `Bounds`, or a dict of such pairs by output, a `Limits`.
+    `label_range` is one (low, high) for every output, a `Bounds`, or a dict of such pairs by output, a
+    `BoundsByOutput`.
     """
     if n_centers is not None and as_count(n_centers, "n_centers", minimum=1) > FIT_FACTORED_ROWS:
         raise ValueError(f"Asked for {n_centers:,} centres; the limit is {FIT_FACTORED_ROWS:,}.")

@@ -21,7 +21,7 @@ from .arguments import FitData, read_fit_arguments
 from .constants import FIT_FACTORED_ROWS, FIT_LEFT_OUT_ROWS, FIT_TUNING_ROWS, Hyperprior
 from .doubtful import mark_missing_codes, without_slips
 from .fitted_output import FittedOutput, join_outputs, unconditioned_outputs
-from .labels import Bounds, Limits
+from .labels import Bounds, BoundsByOutput
 from .tuned_model import ModelSettings, RowLimits, TunedModel, tune_output
 
 
@@ -38,7 +38,7 @@ def fit(
     classes: bool | None = None,
     noise: Table | None = None,
     missing: str = "refuse",
-    label_range: Limits | Bounds | None = None,
+    label_range: BoundsByOutput | Bounds | None = None,
 ) -> Process | Posterior | Separate:
     """Tune a model's hyperparameters, condition it on the labels, and return the belief (the posterior).
 

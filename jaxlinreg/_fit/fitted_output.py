@@ -8,7 +8,11 @@ bounds. The *warp* is a monotone map of the labels (see warp.py), and *earlier t
 `suggest(earlier=...)`. The *pool* is the candidate rows, and *picks* are those that `suggest` chooses.
 
 A tuned model gives label i the noise variance noise_shares[i] / β + known_noise[i]². Its `noise_variance` is that of a
-typical label, and its `least_noise_variance` that of the label whose known noise is least.
+typical label, and its `least_noise_variance` that of the label whose known noise is least. Both take the share as 1.
+
+`in_float64()` turns float64 on for this thread, and `precision_for(model)` does so if the model needs it. The settings'
+`precision` is "float64", "float32" (the noise is raised to suit) or "exact" (float64 wherever rounding would matter).
+Their `n_future_rows` counts the pending runs and the picks.
 """
 
 import dataclasses
@@ -159,6 +163,7 @@ class FittedOutput:
                 ), None
             min_padded_rows = self.row_limits.min_padded_rows
             factor = HostFactor.of(model, self.x[rows], self.labels[rows], self.noise_scale[rows], min_padded_rows)
+            # `n_covariance`, if it is set, limits how many of the rows the variances rest on.
             process = factor.process(min_padded_rows, self.row_limits.n_covariance)
         return dataclasses.replace(self, belief=process), factor
 
@@ -186,6 +191,7 @@ class FittedOutput:
         if not model._fixed_paths.isdisjoint({"alpha", "beta"}):
             return self
         # Where most replicates agree exactly, the 95% quantile of the errors does not see those that differ.
+        # `pure_error_bound` is the least noise variance that the replicates allow.
         inflation = max(
             variance_inflation(left_out, self.tuned),
             pure_error_bound(self.x, self.labels, self.noise_scale) / self.noise_variance,
@@ -209,11 +215,14 @@ class FittedOutput:
         """Make the model compute in float64, for inputs that need it. The result must be conditioned again."""
         return self.with_model(computing_in_float64(self.model, self.model.beta.dtype))
 
-    def with_known_prior_mean(self, level: float) -> "FittedOutput":
-        """Condition the default model again, with a mean that reverts to `level` far from every labelled row."""
+    def with_known_prior_mean(self, far_mean: float) -> "FittedOutput":
+        """Condition the default model again, with a mean that reverts to `far_mean` far from every labelled row.
+
+        Only the rows that can be factored are used.
+        """
         build_kernel = cast(Callable[[], Kernel], self.tuned.kernel_with_fixed_mean)
         with in_float64():
-            kernel, prior_mean = cast_floats((build_kernel(), float(level)), self.model.beta.dtype)
+            kernel, prior_mean = cast_floats((build_kernel(), float(far_mean)), self.model.beta.dtype)
         return self.conditioned_on(self.factored_rows, replace(self.model, kernel=kernel, prior_mean=prior_mean))
 
     def with_label_range(self, ends: tuple[float, float] | None) -> "FittedOutput":
@@ -329,8 +338,6 @@ def _with_noise_for_float32(tuned: TunedModel, settings: ModelSettings) -> Tuned
 
 def _result_dtype_after_float64(tuned_models: Sequence[TunedModel], settings: ModelSettings) -> str | None:
     """Return the dtype of the predictions if the models must compute in float64, and otherwise None."""
-    if default_float() != np.float64:
-        return None
     if any(map(_results_need_float64, tuned_models)):
         return "float64"
     if any(_computation_needs_float64(tuned, settings) for tuned in tuned_models):
@@ -362,6 +369,7 @@ def _computation_needs_float64(tuned: TunedModel, settings: ModelSettings) -> bo
     # The function changes by about the labels' standard deviation across a column's spread. So that deviation converts
     # the rounding of an input's offset into the labels' units.
     label_deviation = np.std(tuned.labels if len(tuned.x) else 0)
+    # That estimate is rough, so it is held to a hundredth of the noise's deviation.
     has_large_offset = _float32_blurs(offsets.max(initial=0) * label_deviation, tuned.noise_variance / 100)
     loses_a_column = erased_column(_all_inputs(tuned, settings)) is not None
     sizes = np.append(spreads, np.sqrt([tuned.noise_variance, tuned.prior_variance or tuned.noise_variance]))

@@ -22,8 +22,8 @@ from ..tables._tags import tags_in
 
 #: This is the (low, high) of one output, with None for an open side.
 Bounds: TypeAlias = tuple[float | None, float | None]
-#: These are bounds by an output's name or position, and have nothing to do with linear limits on inputs.
-Limits: TypeAlias = Mapping[str, Bounds] | Mapping[int, Bounds]
+#: An output is given by its name or its position.
+BoundsByOutput: TypeAlias = Mapping[str, Bounds] | Mapping[int, Bounds]
 
 
 class OutputLabels(NamedTuple):
@@ -199,7 +199,7 @@ def read_bounds(output: object, bounds: Bounds, name: str) -> tuple[float, float
     return low, high
 
 
-def read_ranges(label_range: Limits | Bounds | None, labels: Labels) -> dict[int, tuple[float, float]]:
+def read_ranges(label_range: BoundsByOutput | Bounds | None, labels: Labels) -> dict[int, tuple[float, float]]:
     """Return each range by its output's position, and raise at a label outside it. One pair is for every output."""
     if label_range is None:
         return {}

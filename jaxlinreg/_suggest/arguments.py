@@ -18,7 +18,7 @@ from .._arrays.frames import aligned_by_index
 from .._arrays.inputs import as_count, seed_of, working_dtype
 from .._fit.arguments import dtype_of_data, read_rows, schema_for, takes_missing_inputs
 from .._fit.doubtful import mark_missing_codes, without_missing_codes
-from .._fit.labels import Bounds, Labels, Limits
+from .._fit.labels import Bounds, BoundsByOutput, Labels
 from .._fit.tuned_model import is_process_model
 from .._inference.model import Model
 from .._runtime.types import ArrayLike, Table
@@ -40,8 +40,8 @@ class AimOptions(NamedTuple):
     """The arguments of `suggest` that say what the picks are for, as the caller gave them."""
 
     aim: Aim | CriterionLike
-    require: Limits | None
-    label_range: Limits | Bounds | None
+    require: BoundsByOutput | None
+    label_range: BoundsByOutput | Bounds | None
     targets: Table | None
     learn_by: str | None
 
@@ -319,7 +319,7 @@ def _no_rows(schema: Schema) -> np.ndarray:
     return np.zeros((0, len(schema.levels)), np.float32)
 
 
-def _read_labels(y: Table, n: int, aim: Aim, require: Limits | None, noise: Table | None) -> Labels:
+def _read_labels(y: Table, n: int, aim: Aim, require: BoundsByOutput | None, noise: Table | None) -> Labels:
     """Read the labels of n runs, as classes if the aim is to classify, or if it is to learn and they are text."""
     if n == 0 and _is_empty(y):
         return _no_labels(y, aim, require)
@@ -328,7 +328,7 @@ def _read_labels(y: Table, n: int, aim: Aim, require: Limits | None, noise: Tabl
     return Labels.of(y, n, are_classes, noise)
 
 
-def _no_labels(y: Table, aim: Aim, require: Limits | None) -> Labels:
+def _no_labels(y: Table, aim: Aim, require: BoundsByOutput | None) -> Labels:
     """Return labels with no rows. Their outputs are those that the empty y shows, or else that the goal names."""
     names = tuple(columns_of(y, "y")) if has_column_names(y) else ()
     shape = getattr(y, "shape", (0,))[1:]

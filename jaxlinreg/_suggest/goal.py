@@ -17,7 +17,7 @@ import numpy as np
 
 from .._fit.constants import MOST_POSSIBLE_INCUMBENTS
 from .._fit.doubtful import mark_outstanding
-from .._fit.labels import Bounds, Labels, Limits, position_of_output, read_bounds, read_ranges
+from .._fit.labels import Bounds, BoundsByOutput, Labels, position_of_output, read_bounds, read_ranges
 from ..criteria._front import AIM_SIGNS, undominated
 
 # An aim is a word or a number to hit, or a dict of those by each output's name or position.
@@ -39,11 +39,18 @@ class Goal:
     ranges: dict[int, tuple[float, float]]
 
     @classmethod
-    def of(cls, aim: Aim, require: Limits | None, labels: Labels, label_range: Limits | Bounds | None = None) -> "Goal":
+    def of(
+        cls,
+        aim: Aim,
+        require: BoundsByOutput | None,
+        labels: Labels,
+        label_range: BoundsByOutput | Bounds | None = None,
+    ) -> "Goal":
         """Validate and convert these arguments of `suggest`. The aims stay in the caller's order.
 
-        `Bounds` are one (low, high), with None for an open side, and `Limits` map outputs' names or positions to those.
-        Here `labels` is not an array but y as it was read, with its outputs' `names` and the `shape` of one row.
+        `Bounds` are one (low, high), with None for an open side, and `BoundsByOutput` map outputs' names or positions
+        to those. Here `labels` is not an array but y as it was read, with its outputs' `names` and the `shape` of one
+        row.
         """
         n_outputs = labels.shape[0] if labels.shape else 1
         if labels.classes is not None and require:

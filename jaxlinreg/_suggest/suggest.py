@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from jax import Array
 
 from .._arrays.inputs import is_traced
-from .._fit.labels import Bounds, Limits
+from .._fit.labels import Bounds, BoundsByOutput
 from .._inference.model import Model
 from .._runtime.progress import showing_progress
 from .._runtime.types import ArrayLike, Table
@@ -27,7 +27,7 @@ def suggest(
     k: int,
     *,
     aim: Aim | CriterionLike = "learn",
-    require: Limits | None = None,
+    require: BoundsByOutput | None = None,
     pending: Table | None = None,
     mask: ArrayLike | None = None,
     cost: ArrayLike | None = None,
@@ -45,7 +45,7 @@ def suggest(
     missing: str = "refuse",
     earlier: Earlier = (),
     targets: Table | None = None,
-    label_range: Limits | Bounds | None = None,
+    label_range: BoundsByOutput | Bounds | None = None,
 ) -> Suggestion:
     """Choose the next k runs from the past ones, as one round of active learning or Bayesian optimisation.
 

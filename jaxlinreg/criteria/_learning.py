@@ -118,7 +118,7 @@ class Coverage(Criterion):
     """Largest cluster maximum distance (LCMD; Holzmüller and others, 2023), which spreads the picks over the pool.
 
     Each `labelled` input, pending input (whose label is awaited) and pick so far is the *cluster centre* of the
-    eligible rows that are nearest to it, in the feature space of the basis or the kernel. The labels play no part.
+    candidates that are nearest to it, in the feature space of the basis or the kernel. The labels play no part.
     A row's score is its squared distance from its cluster centre, or from the origin while there is none. Each pick is
     the farthest row of the cluster with the greatest sum of scores.
 
@@ -140,5 +140,8 @@ class Coverage(Criterion):
         return self.replace(labelled=labelled)
 
     def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
-        """Return the criterion for a round of a backtest, with the inputs x labelled so far as its `labelled`."""
+        """Return the criterion for a round of a backtest, with the inputs x labelled so far as its `labelled`.
+
+        It needs neither the round's `number` nor `best`, which gives the best prediction so far.
+        """
         return type(self)(x)

@@ -4,12 +4,12 @@ import numpy as np
 
 from .._fit.labels import Labels
 from .._runtime.types import Table
-from .._suggest.goal import Aim, Goal, Limits
+from .._suggest.goal import Aim, BoundsByOutput, Goal
 from ..criteria._front import undominated
 from ..tables._cells import columns_of
 
 
-def pareto_front(y: Table, aim: Aim, *, require: Limits | None = None) -> np.ndarray:
+def pareto_front(y: Table, aim: Aim, *, require: BoundsByOutput | None = None) -> np.ndarray:
     """Return the positions of the runs that meet the requirements, and that no other such run dominates.
 
     One run dominates another if it is at least as good in every aim, and better in one. The positions are in order of

@@ -26,7 +26,10 @@ from .criteria import CRITERIA_BY_NAME
 
 
 def run(options: argparse.Namespace, outputs: Outputs) -> None:
-    """Read the candidates and any existing runs, plan the new runs, and write them in the order to make them."""
+    """Read the candidates and any existing runs, plan the new runs, and write them in the order to make them.
+
+    `outputs` manages the files that the command writes.
+    """
     if not (options.candidates or options.factor or options.mixture):
         raise UserError("Give the possible runs with --factor, --mixture or --candidates.")
     past_tables = [read_table(options.existing, options)] if options.existing else []
@@ -129,7 +132,8 @@ def _describe_plan(plan: "jlr.design.Plan", n_candidates: int, options: argparse
         grouping = f" inside {plan.groups.max() + 1} {_group_heading(options).replace('_', ' ')}s"
     say(f"{options.n} runs for the {plan.model} model ({plan.n_terms} terms), in random order{grouping}.")
     if plan.efficiency_bound is None:  # A split-plot design has no bound on its efficiency.
-        # Its D-criterion assumes that a whole plot's random shift has the same variance as one run's noise.
+        # D is det(information per run)^(1/features), and more is better. It assumes that a whole plot's random shift
+        # has the same variance as one run's noise.
         say(f"Taking the plots to vary as much as the runs inside one, D = {plan.value:.4g}.")
     else:
         letter = options.criterion[0].upper()  # D, A or I

@@ -1,8 +1,9 @@
 """The descent that tunes the hyperparameters: by SciPy in plain Python (the *host*), or by optax in a compiled program.
 
 Both go in rounds. A round measures the objective's curvatures, scales the parameters to match, and descends. A
-curvature may grow greatly on the way, which in float32 stalls the descent. So a round that stalls is followed by
-another from where it stopped, up to `_MOST_ROUNDS`, if there are parameters to rescale.
+curvature may grow greatly on the way, which in float32 stalls the descent. So a round that stalls, by stopping
+unconverged with steps left, is followed by another from where it stopped, up to `_MOST_ROUNDS`, if there are parameters
+to rescale.
 
 The optimiser moves a flat vector, the *point*. The parameters' offsets from their starting values (in logarithms, for
 positive ones) are objective.center + objective.scales · point. Each round starts at the *origin*, the point of zeros.
