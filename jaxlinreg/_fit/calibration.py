@@ -95,7 +95,7 @@ def with_temperature(
     """
     if classes.threshold is not None:
         return _with_temperature_and_threshold(classes, indicators, left_out_means)
-    # A row's *lead*, which is minus its doubt, is its true class's mean less the best wrong class's. A new row is
+    # A row's *lead* is its true class's mean less the best wrong class's. A new row is
     # expected to have the fraction `NEW_CLASS_LEAD` of the labelled rows' median lead. The floor keeps that positive,
     # since the temperature's logarithm is taken.
     expected_lead = NEW_CLASS_LEAD * max(float(np.median(-classes.wrong_class_leads(indicators, fitted_means))), 1e-3)
