@@ -22,7 +22,7 @@ from jax import Array
 from .._arrays.inputs import default_float
 from .._arrays.padding import padded_rows
 from .._inference.model import Model, with_parts_wrapped
-from .._inference.precision import ROUNDING_MARGIN, noise_over_rounding
+from .._inference.precision import ROUNDING_MARGIN, cast_floats, noise_over_rounding
 from .._inference.prediction import predict, predict_mean
 from .._inference.tuning.parameters import Tunable
 from .._inference.tuning.tune import tune
@@ -383,7 +383,7 @@ def _tune_callers_model(settings: ModelSettings, model: Model, untuned: TunedMod
     if settings.is_process and model.prior_mean is None and len(x):
         model = replace(model, prior_mean=jax.device_put(labels.mean()))
     if len(x) and np.ptp(labels, axis=0).any() and not trainable <= model._fixed_paths:
-        model = jax.tree.map(_to_float64, model)
+        model = cast_floats(model, default_float())
         # The noise is expected to be a share of the variation that a mean function leaves.
         explained = 0 if model._mean_function is None else np.asarray(predict_mean(model, x.astype(float)))
         variance = float((labels.T - explained).var()) or float(labels.var())
@@ -414,13 +414,6 @@ def _log_prior_of_noise(label_variance: Array, model: Model) -> Array:
     # The prior is normal in log(noise variance / label variance) = −log(β · label variance), so its mean is added.
     mean, deviation = Hyperprior().noise
     return -jnp.square((jnp.log(model.beta * label_variance) + mean) / deviation) / 2
-
-
-def _to_float64(leaf: Array) -> Array:
-    """Cast a float32 leaf to float64 on the host, which compiles nothing. JAX's float64 mode must be on."""
-    if getattr(leaf, "dtype", None) == np.float32:
-        return jax.device_put(np.asarray(leaf, default_float()))
-    return leaf
 
 
 def _tune_polynomial_model(settings: ModelSettings, untuned: TunedModel, rows: np.ndarray) -> TunedModel:

@@ -158,9 +158,9 @@ def tune(
     if is_traced(attempt):
         return replace(attempt.result, converged=attempt.result.converged & ~attempt.is_held_by_float32)
     if attempt.is_held_by_float32:
-        in_float64 = tune_from(computing_in_float64(model, np.dtype(np.float32)))
-        if float(in_float64.result.model.beta) < _NOISELESS_RATIO * float(attempt.result.model.beta):
-            attempt = in_float64
+        float64_attempt = tune_from(computing_in_float64(model, np.dtype(np.float32)))
+        if float(float64_attempt.result.model.beta) < _NOISELESS_RATIO * float(attempt.result.model.beta):
+            attempt = float64_attempt
     _warn_if_unreliable(attempt, max_steps)
     return attempt.result
 
