@@ -5,7 +5,7 @@ are in `_front`. A row's *chance* is its probability of satisfying the constrain
 picked. A *run* is a row that has been evaluated.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from .._arrays.inputs import as_count, as_parameter, host_array
 from .._inference.beliefs import Belief
 from .._inference.predictor import Prediction
 from .._runtime.pytree import assign, pytree, replace, static
-from .._runtime.types import ArrayLike, shape_of
+from .._runtime.types import ArrayLike, Table, shape_of
 from ._core import Candidates, Criterion, Reader, log_per_cost
 from ._front import AIM_SIGNS, Front
 from ._limits import (
@@ -124,6 +124,13 @@ class Hypervolume(Criterion):
         """Return a copy whose aims' beliefs and constraints are ready to predict at inputs like x."""
         beliefs = tuple(None if held is None else held.prepared_for(belief, x) for held in self._beliefs)
         return self.replace(_beliefs=beliefs, requiring=all_prepared(self.requiring, belief, x))
+
+    def for_replay(self, number: int, x: Table, best: Callable[[int], float]) -> Self:
+        """Refuse a backtest, whose rounds could not update the belief and the front."""
+        raise ValueError(
+            "A backtest cannot replay Hypervolume, which holds the belief and the front of one round. Replay each "
+            "aim by itself, or call suggest in a loop."
+        )
 
     def describe(self, belief: Belief, x: Array) -> _HypervolumeDetails:
         """Compute the aims' predictions and the log chances at the inputs, which become `rows.details`."""

@@ -26,7 +26,7 @@ from .._runtime.errors import AssumptionWarning, collecting
 from .._runtime.progress import stage
 from .._runtime.pytree import pytree
 from .._runtime.types import ArrayLike, Table
-from ..criteria import Coverage, Criterion, Hypervolume, IOptimal, Variance
+from ..criteria import Coverage, Criterion, IOptimal, Variance
 from ..criteria._core import CriterionLike, as_criterion, innermost
 from ..tables import Schema
 from ..tables._cells import has_column_names
@@ -179,11 +179,6 @@ def _pickers_by_name(criteria: Mapping[str, Picking] | Iterable[Picking]) -> dic
     pickers: dict[str, Picker] = {RANDOM: None}
     for name, criterion in pairs:
         pickers[name] = criterion if isinstance(criterion, str) else as_criterion(criterion)
-        if isinstance(criterion, Criterion) and isinstance(innermost(criterion), Hypervolume):
-            raise ValueError(
-                "A backtest cannot replay Hypervolume, which holds the belief and the front of one round. Replay each "
-                "aim by itself, or call suggest in a loop."
-            )
     if len(pickers) != len(pairs) + 1:
         raise ValueError(
             f"Expected criteria with different names, other than {RANDOM!r}; got {[name for name, _ in pairs]}. "
