@@ -19,7 +19,7 @@ from ..._arrays.padding import pad_labelled_rows
 from ..._components.reading import read_labelled_rows
 from ..._linalg.implicit import at_optimum
 from ..._runtime.devices import Axes, max_over_devices, run_program, sum_over_devices
-from ..._runtime.errors import USE_FLOAT64, AssumptionWarning, ConvergenceWarning, PrecisionWarning, warn
+from ..._runtime.errors import AssumptionWarning, ConvergenceWarning, warn
 from ..._runtime.no_derivative import without_derivative
 from ..._runtime.processor import is_staging
 from ..._runtime.pytree import pytree, replace
@@ -46,8 +46,6 @@ _COLLAPSED_NOISE = 1e-3
 # Tuning subtracts a penalty from the log evidence, to keep the noise above a floor that rounding sets. Past this many
 # nats the floor *holds* the result, which is then some nats or more short of the optimum.
 _LARGE_PENALTY = 0.5
-# Labels count as free of noise if float64 makes their noise precision this many times what float32 could reach.
-_NOISELESS_RATIO = 100
 # Tuning makes about this many passes over the rows, which sets how much its programs are optimised.
 _TYPICAL_PASSES = 50
 _NO_DERIVATIVE = (
@@ -116,7 +114,7 @@ def tune(
 
     Where float32 cannot carry the best kernel beside the labels' noise, it tunes again in float64. The model then
     computes in float64, as one from `fit` may. Under jit or vmap it cannot do that, and `converged` is False. Labels
-    with no noise have no best β, so they get the least noise that their type can carry, with a warning in float32.
+    with no noise have no best β, so they get about the least noise that the floating-point type can carry.
 
     The result has exact derivatives if only a scalar α and β are trained, with no `optimizer`, `log_prior`, `noise` or
     `warp`. Otherwise asking for derivatives is an error.
@@ -158,9 +156,7 @@ def tune(
     if is_traced(attempt):
         return replace(attempt.result, converged=attempt.result.converged & ~attempt.is_held_by_float32)
     if attempt.is_held_by_float32:
-        float64_attempt = tune_from(computing_in_float64(model, np.dtype(np.float32)))
-        if float(float64_attempt.result.model.beta) < _NOISELESS_RATIO * float(attempt.result.model.beta):
-            attempt = float64_attempt
+        attempt = tune_from(computing_in_float64(model, np.dtype(np.float32)))
     _warn_if_unreliable(attempt, max_steps)
     return attempt.result
 
@@ -232,13 +228,14 @@ def _start_finder_for(model: Model, trained: tuple[str, ...]) -> StartFinder:
 
 
 def _warn_if_unreliable(attempt: _Attempt, max_steps: int) -> None:
-    """Warn if the descent did not converge, if the noise has collapsed, or if float32 has kept it too large."""
+    """Warn if the descent did not converge, or if the noise has collapsed."""
     result = attempt.result
     noise_deviation = float(result.model.beta) ** -0.5
     if not result.converged:
+        or_float64 = "" if result.model.beta.dtype == np.float64 else ", or use float64"
         warn(
             f"tune stopped after {int(result.num_steps)} of at most {max_steps} steps without converging; the result "
-            "is the best model found. Raise max_steps, train fewer parameters, or use float64.",
+            f"is the best model found. Raise max_steps, or train fewer parameters{or_float64}.",
             ConvergenceWarning,
         )
     if noise_deviation < float(attempt.collapse_threshold):
@@ -247,12 +244,6 @@ def _warn_if_unreliable(attempt: _Attempt, max_steps: int) -> None:
             "rows the model can pass through every label, and its intervals will be too narrow. Put a prior on beta "
             "with log_prior=, remove copied rows, or use jaxlinreg.fit.",
             AssumptionWarning,
-        )
-    if attempt.is_held_by_float32:
-        warn(
-            "The labels look free of noise, so the model has the least noise that float32 can carry, a standard "
-            f"deviation of {noise_deviation:.2g}. For narrower intervals, use jaxlinreg.fit, or {USE_FLOAT64}.",
-            PrecisionWarning,
         )
 
 

@@ -26,7 +26,7 @@ from jaxlinreg.basis import (
     RandomFourier,
     Rescaled,
 )
-from jaxlinreg.kernels import Composed, Features, Kernel, Matern, Periodic
+from jaxlinreg.kernels import Composed, Features, Kernel, Matern, Periodic, SquaredExponential
 
 from ... import reference
 from ...reference import LINE_X, LINE_Y, close
@@ -332,14 +332,22 @@ def test_a_tolerance_reaches_scikit_learns_evidence_on_mauna_loa():
 
 
 @pytest.mark.slow
-def test_float32_gives_way_to_float64_for_a_small_noise_but_not_for_none(rng):
+@pytest.mark.filterwarnings("ignore:The noise has collapsed")
+@pytest.mark.parametrize("deviation", [1e-3, 1e-4, 1e-5, 0])
+def test_float32_gives_way_to_float64_for_a_small_noise(rng, deviation):
+    x, unseen = rng.random((100, 1)), rng.random((50, 1))
+    y = np.sin(3 * x[:, 0]) + deviation * rng.normal(size=100)
+    model = jlr.tune(jlr.Model(SquaredExponential(1.0)), x, y).model
+    assert model.beta.item() ** -0.5 == pytest.approx(deviation, rel=0.3, abs=1e-6)
+    predicted = jlr.predict_mean(jlr.condition(model, x, y), unseen)
+    np.testing.assert_allclose(predicted, np.sin(3 * unseen[:, 0]), atol=2 * deviation + 1e-6)
+
+
+@pytest.mark.slow
+def test_float32_cannot_give_way_under_jit_and_says_so(rng):
     x = rng.random((100, 2))
-    model, exact, noise = jlr.Model(Matern(np.ones(2))), wave_and_slope(x), 1e-3 * rng.normal(size=100)
-    assert jlr.tune(model, x, exact + noise).model.beta.item() ** -0.5 == pytest.approx(1e-3, rel=0.3)
-    assert not jax.jit(lambda y: jlr.tune(model, x, y).converged)(exact + noise)
-    with pytest.warns(jlr.PrecisionWarning, match="look free of noise"):
-        belief = jlr.condition(jlr.tune(model, x, exact).model, x, exact)
-    np.testing.assert_allclose(jax.jit(jlr.predict_mean)(belief, x), exact, atol=0.02)
+    y = wave_and_slope(x) + 1e-3 * rng.normal(size=100)
+    assert not jax.jit(lambda y: jlr.tune(jlr.Model(Matern(np.ones(2))), x, y).converged)(y)
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
