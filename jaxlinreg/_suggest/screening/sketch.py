@@ -93,12 +93,13 @@ class Sketch:
 
         The mean's peaks are at labelled rows, so it is fitted at some of those too, and they are the first centres.
         """
-        if process._added_mean is None:
-            labelled, dual = np.asarray(process._observed.x), np.asarray(process._dual)
-        else:
-            # The process's covariance rests on only some of the labels. `suggest` then moves every label's term into
-            # the added mean, and the process's own dual weights are zero.
-            labelled, dual = map(np.asarray, process._added_mean)
+        labelled, dual = np.asarray(process._observed.x), np.asarray(process._dual)
+        if process._added_mean is not None:
+            # The process's covariance rests on only some of the labels, and the added mean has every label's term. Its
+            # own dual weights are then zero, unless it has since been given more labels.
+            has_weight = dual != 0
+            labelled = np.concatenate([labelled[has_weight], process._added_mean.x])
+            dual = np.concatenate([dual[has_weight], process._added_mean.dual])
         # There are always 2 · SKETCH_ROWS rows to fit at, so one program serves. Up to half of them are labelled.
         from_labelled = labelled[stable_sample(dual != 0, SKETCH_ROWS, seed)]
         from_pool = np.resize(sample, (2 * SKETCH_ROWS - len(from_labelled), sample.shape[1]))
