@@ -78,8 +78,7 @@ class ContinuousDesign:
     value: Array
     efficiency_bound: Array
     ok: Array
-    # This field came later, so it has a default for older callers. `continuous` always sets it.
-    blocks: Array = None  # type: ignore[assignment]
+    blocks: Array
 
 
 @in_belief_precision

@@ -61,8 +61,7 @@ class ExactDesign:
     value: Array
     efficiency_bound: Array
     ok: Array
-    # This field came later, so it has a default for older callers. `exact` always sets it.
-    blocks: Array = None  # type: ignore[assignment]
+    blocks: Array
 
 
 @in_belief_precision

@@ -56,10 +56,9 @@ class Effects:
     noise: float
     freedom: int
     lack_of_fit: tuple[float, int, int, float] | None
-    # These fields came later, so they have defaults for older callers. `effects` always sets the two arrays.
-    p_values: np.ndarray = None  # type: ignore[assignment]
-    freedoms: np.ndarray = None  # type: ignore[assignment]
-    plot_noise: float | None = None
+    p_values: np.ndarray
+    freedoms: np.ndarray
+    plot_noise: float | None
 
 
 def effects(
