@@ -60,6 +60,7 @@ def test_designs_on_a_triangle_a_simplex_and_a_rounded_lattice(command):
     [
         ("--factor u=0:1 --where u>=2", "region is empty"),
         ("--factor u=0:1:log", "log range cannot reach zero"),
+        ("--factor u=0:1 --log u", "log range cannot reach zero"),
         ("--factor u=0:1 --where w<=2", "'w' is an unknown name"),
         ("--factor u=a,b --forbid u=c", "no level 'c'"),
         ("--factor u=a,b --forbid w=a", "with names from 'u'"),

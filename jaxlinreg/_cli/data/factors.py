@@ -140,12 +140,12 @@ def _read_factor(specification: str, logs: list[str], categorical: list[str]) ->
         return name, _read_levels(specification, name, text, is_categorical=key_of(name) in categorical)
     low, high = float(match[1]), float(match[2])
     step = float(match[3]) if match[3] else None
-    says_log = match[4] is not None
-    if says_log and low <= 0:
+    is_log = match[4] is not None or key_of(name) in logs
+    if is_log and low <= 0:
         raise UserError(
             f"A log range cannot reach zero; got {specification!r}. Start it at the least amount that matters."
         )
-    return name, jlr.Range(low, high, log=says_log or (key_of(name) in logs and low > 0), step=step)
+    return name, jlr.Range(low, high, log=is_log, step=step)
 
 
 def _read_levels(specification: str, name: str, text: str, is_categorical: bool) -> _TypedLevels:
