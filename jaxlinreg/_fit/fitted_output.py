@@ -38,7 +38,14 @@ from .._runtime.pytree import replace
 from ..basis import Basis, Encoded, Identity
 from ..kernels import Composed, Kernel
 from ..tables import Schema
-from .calibration import NORMAL_95, LeftOutRows, pure_error_bound, variance_inflation, with_temperature
+from .calibration import (
+    NORMAL_95,
+    LeftOutRows,
+    least_noise_factor,
+    variance_inflation,
+    with_noise_of_replicates,
+    with_temperature,
+)
 from .constants import AVERAGED_ROWS, FLOAT32_RANGE, LABELS_PER_HELD_OUT, PICKS_NOISE_OVER_ROUNDING
 from .tuned_model import ModelSettings, RowLimits, TunedModel, is_process_model, rounding_floor
 from .warp import LabelWarp
@@ -191,11 +198,7 @@ class FittedOutput:
         if not model._fixed_paths.isdisjoint({"alpha", "beta"}):
             return self
         # Where most replicates agree exactly, the 95% quantile of the errors does not see those that differ.
-        # `pure_error_bound` is the least noise variance that the replicates allow.
-        inflation = max(
-            variance_inflation(left_out, self.tuned),
-            pure_error_bound(self.x, self.labels, self.noise_scale) / self.noise_variance,
-        )
+        inflation = max(variance_inflation(left_out, self.tuned), least_noise_factor(self.tuned))
         with precision_for(model):
             alpha, beta = (
                 jax.device_put(np.asarray(np.asarray(precision) / inflation, precision.dtype))
@@ -299,8 +302,10 @@ def join_outputs(fitted_outputs: Sequence[FittedOutput], names: tuple[str, ...],
 def unconditioned_outputs(tuned_models: Sequence[TunedModel], settings: ModelSettings) -> list[FittedOutput]:
     """Return each model ready to be conditioned. If any needs float64, they all compute in it.
 
-    With the precision "float32", each model's noise is first raised to a floor that makes rounding harmless for picks.
+    A noise that was tuned on a sample is first raised to what the replicates show. With the precision "float32", each
+    model's noise is also raised to a floor that makes rounding harmless for picks.
     """
+    tuned_models = [with_noise_of_replicates(tuned, settings.n_tuning_rows) for tuned in tuned_models]
     if settings.precision == "float32":
         tuned_models = [_with_noise_for_float32(tuned, settings) for tuned in tuned_models]
     with in_float64():

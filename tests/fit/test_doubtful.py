@@ -192,6 +192,16 @@ def test_replicates_that_differ_are_noise(n_settings):
     assert 0.7 < deviation / y.reshape(-1, 5).var(1, ddof=1).mean() ** 0.5 < 2
 
 
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:.*exact copies")
+def test_replicates_that_tuning_did_not_see_raise_the_noise_alone():
+    # The noise is a small part of this table's intervals, and under 1% of these rows are replicates.
+    table = np.random.default_rng(61).permutation(pd.read_csv(reference.shared("data/large/casp.csv.gz")).to_numpy())
+    labelled, unseen = table[:6000], table[-2000:]
+    prediction = jlr.predict(jlr.fit(labelled[:, :-1], labelled[:, -1]), unseen[:, :-1])
+    assert 0.92 < np.mean(np.abs(prediction.mean - unseen[:, -1]) < 1.96 * prediction.std) < 0.975
+
+
 @pytest.mark.parametrize("bad", [[20], [1e3, 4e4], [1e4, 3e5, 1e6, 7e7]], ids=str)
 def test_diverged_trials_are_capped_and_do_no_harm(bad):
     regrets = []
