@@ -27,6 +27,14 @@ def hashes_of(*arrays: Numbers) -> Numbers:
     return xp.stack(halves, axis=1)
 
 
+def group_copies(*arrays: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Group the rows that are equal in every array. Return each group's first row, and each row's group, (n,)."""
+    # A row's two 32-bit halves are viewed as one 64-bit key.
+    keys = hashes_of(*map(np.ascontiguousarray, arrays)).view(np.uint64)[:, 0]
+    _, first_rows, groups = np.unique(keys, return_index=True, return_inverse=True)
+    return first_rows, groups
+
+
 def _as_words(values: Numbers) -> Numbers:
     """Return the bits of an (n, d) array as uint32, in which a column of a 64-bit type becomes two columns.
 

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri
 
-from .._arrays.hashes import hashes_of
-from .._runtime.pytree import replace
+from .._arrays.hashes import group_copies
 from ..tables._classes import Classes
 from .constants import (
     CALIBRATING_ROWS,
@@ -72,31 +71,14 @@ def least_noise_factor(tuned: TunedModel) -> float:
 
     Replicates are rows with the same inputs. This is a 95% lower bound, from their pure error.
     """
-    # A row's hash is two 32-bit halves, which are viewed as one 64-bit key.
-    keys, groups = np.unique(hashes_of(np.ascontiguousarray(tuned.x)).view(np.uint64)[:, 0], return_inverse=True)
-    degrees_of_freedom = len(tuned.x) - len(keys)
+    first_rows, groups = group_copies(tuned.x)
+    degrees_of_freedom = len(tuned.x) - len(first_rows)
     if degrees_of_freedom == 0:
         return 0.0
     noise_variances = 1 / float(tuned.model.beta) + np.square(tuned.known_noise)
     means = np.bincount(groups, tuned.labels / noise_variances) / np.bincount(groups, 1 / noise_variances)
     chi_squared_95 = chdtri(degrees_of_freedom, 0.05)
     return float((np.square(tuned.labels - means[groups]) / noise_variances).sum() / chi_squared_95)
-
-
-def with_noise_of_replicates(tuned: TunedModel, n_tuning_rows: int) -> TunedModel:
-    """Raise the noise of a Gaussian process that was tuned on a sample to what the replicates among all rows show.
-
-    The sample may hold none of them. Calibration would then make up the missing noise by scaling the signal's variance
-    too, which widens every interval. Nothing changes if β is fixed, or if the labels are classes.
-    """
-    model = tuned.model
-    was_tuned_on_a_sample = model.has_kernel and len(tuned.x) > n_tuning_rows
-    if not was_tuned_on_a_sample or tuned.classes is not None or "beta" in model._fixed_paths:
-        return tuned
-    factor = least_noise_factor(tuned)
-    if factor <= 1:
-        return tuned
-    return dataclasses.replace(tuned, model=replace(model, beta=np.float64(float(model.beta) / factor)))
 
 
 def with_temperature(

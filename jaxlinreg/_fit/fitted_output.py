@@ -38,14 +38,7 @@ from .._runtime.pytree import replace
 from ..basis import Basis, Encoded, Identity
 from ..kernels import Composed, Kernel
 from ..tables import Schema
-from .calibration import (
-    NORMAL_95,
-    LeftOutRows,
-    least_noise_factor,
-    variance_inflation,
-    with_noise_of_replicates,
-    with_temperature,
-)
+from .calibration import NORMAL_95, LeftOutRows, least_noise_factor, variance_inflation, with_temperature
 from .constants import AVERAGED_ROWS, FLOAT32_RANGE, LABELS_PER_HELD_OUT, PICKS_NOISE_OVER_ROUNDING
 from .tuned_model import ModelSettings, RowLimits, TunedModel, is_process_model, rounding_floor
 from .warp import LabelWarp
@@ -197,14 +190,18 @@ class FittedOutput:
             return self.with_model(replace(model, _classes=classes))
         if not model._fixed_paths.isdisjoint({"alpha", "beta"}):
             return self
-        # Where most replicates agree exactly, the 95% quantile of the errors does not see those that differ.
-        inflation = max(variance_inflation(left_out, self.tuned), least_noise_factor(self.tuned))
+        inflation = variance_inflation(left_out, self.tuned)
+        # Where most replicates agree exactly, the 95% quantile of the errors does not see those that differ. Their
+        # scatter says nothing of the signal, so it raises the noise alone.
+        noise_inflation = max(inflation, least_noise_factor(self.tuned))
         with precision_for(model):
             alpha, beta = (
-                jax.device_put(np.asarray(np.asarray(precision) / inflation, precision.dtype))
-                for precision in (model.alpha, model.beta)
+                jax.device_put(np.asarray(np.asarray(precision) / factor, precision.dtype))
+                for precision, factor in ((model.alpha, inflation), (model.beta, noise_inflation))
             )
-        return self.with_model(replace(model, alpha=alpha, beta=beta))
+        # The labelled rows keep their ratio of noise to signal, which is the one in the Cholesky factor.
+        rescaled = dataclasses.replace(self, noise_scale=self.noise_scale * (inflation / noise_inflation))
+        return rescaled.with_model(replace(model, alpha=alpha, beta=beta))
 
     # Changes of model
 
@@ -302,10 +299,8 @@ def join_outputs(fitted_outputs: Sequence[FittedOutput], names: tuple[str, ...],
 def unconditioned_outputs(tuned_models: Sequence[TunedModel], settings: ModelSettings) -> list[FittedOutput]:
     """Return each model ready to be conditioned. If any needs float64, they all compute in it.
 
-    A noise that was tuned on a sample is first raised to what the replicates show. With the precision "float32", each
-    model's noise is also raised to a floor that makes rounding harmless for picks.
+    With the precision "float32", each model's noise is first raised to a floor that makes rounding harmless for picks.
     """
-    tuned_models = [with_noise_of_replicates(tuned, settings.n_tuning_rows) for tuned in tuned_models]
     if settings.precision == "float32":
         tuned_models = [_with_noise_for_float32(tuned, settings) for tuned in tuned_models]
     with in_float64():

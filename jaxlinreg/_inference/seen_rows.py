@@ -147,8 +147,9 @@ def _added_mean_holds_rows(process: Process, data: LabelledRows) -> bool:
     """Say whether these are the rows of the process's added mean.
 
     The *added mean* is kernel(·, rows) · dual weights, which a process has if its labels were too many to factor. It
-    keeps the rows' inputs and dual weights, but not their labels. However, (K + (α/β) I) dual = labels − prior mean,
-    for the rows' kernel matrix K. So each row's residual is dual × α/β, to the solver's tolerance.
+    keeps the rows' inputs and dual weights, but not their labels. However, (K + ridge · I) dual = labels − prior mean,
+    for the rows' kernel matrix K and their ratio of noise to signal, the *ridge*. So each row's residual is
+    dual × ridge, to the solver's tolerance.
     """
     added_mean = process._added_mean
     if added_mean is None:
@@ -157,10 +158,12 @@ def _added_mean_holds_rows(process: Process, data: LabelledRows) -> bool:
     new_rows = _counted_rows(data)
     if not _are_copies(held_keys, [new_keys[row] for row in new_rows]):
         return False
-    alpha, beta = float(process.model.alpha), float(process.model.beta)
+    # The factored rows show the ridge. It is less than α/β where calibration has raised the noise alone.
+    sqrt_precision = np.asarray(process._observed.sqrt_precision, float)
+    ridge = np.median(sqrt_precision[sqrt_precision > 0]) ** -2
     held_residuals = defaultdict(list)
     for key, dual in zip(held_keys, np.asarray(added_mean.dual), strict=True):
-        held_residuals[key].append(np.atleast_1d(dual) * alpha / beta)
+        held_residuals[key].append(np.atleast_1d(dual) * ridge)
     residuals = _residuals(process, data)
     # Each new label is compared with the nearest held label at the same inputs.
     gaps = [
@@ -168,7 +171,7 @@ def _added_mean_holds_rows(process: Process, data: LabelledRows) -> bool:
         for row in new_rows
         if new_keys[row] in held_residuals
     ]
-    return bool(np.median(gaps) < _SAME_LABEL_GAP * beta**-0.5)
+    return bool(np.median(gaps) < _SAME_LABEL_GAP * np.sqrt(ridge / float(process.model.alpha)))
 
 
 def _is_reproduced_by(posterior: Posterior, data: LabelledRows) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._arrays.hashes import hashes_of
+from .._arrays.hashes import group_copies
 from .._runtime.types import ArrayLike, Table
 from ..tables._repeats import is_near_any, rounding_tolerance
 from .combinations import blank_absent, matches, read_combination, read_conditions
@@ -301,7 +301,5 @@ class Rules:
 
 def distinct_runs(runs: np.ndarray) -> np.ndarray:
     """Return the first of each set of equal runs, in their order."""
-    # Each run's two 32-bit hashes are viewed as one 64-bit integer.
-    hashes = hashes_of(np.ascontiguousarray(runs)).view(np.uint64)[:, 0]
-    _, first_rows = np.unique(hashes, return_index=True)
+    first_rows, _ = group_copies(runs)
     return runs[np.sort(first_rows)]

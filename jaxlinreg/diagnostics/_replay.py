@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from .._arrays.hashes import group_copies
 from .._inference.beliefs import Belief, one_output
 from .._inference.classification import classify
 from .._inference.conditioning import condition
@@ -66,7 +67,7 @@ class ModelFitter:
         x = rows_of(inputs, rows)
         offset = y.mean(0) if self.center else np.zeros(y.shape[1:], y.dtype)
         # Exact copies of a row would drive the tuned noise to zero, so tuning uses only the first of each.
-        _, first_copies = np.unique(np.column_stack([x.reshape(len(x), -1), y]), return_index=True, axis=0)
+        first_copies, _ = group_copies(x, y)
         is_first_copy = np.isin(np.arange(len(x)), first_copies)
         options: dict[str, Any] = {"trainable": self.trainable, "width_spread": self.width_spread}
         # A model clips its predictions to any `_label_range`, which does not hold once the labels are centred.

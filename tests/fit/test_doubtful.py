@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxlinreg as jlr
+from jaxlinreg._fit import fitted_output
 from jaxlinreg._fit.doubtful import mark_slips, upper_cap
 from jaxlinreg._preprocessing.missing_codes import is_missing_code
 from jaxlinreg.diagnostics import LabelWarning, OutlierWarning, collecting
@@ -192,9 +193,26 @@ def test_replicates_that_differ_are_noise(n_settings):
     assert 0.7 < deviation / y.reshape(-1, 5).var(1, ddof=1).mean() ** 0.5 < 2
 
 
+@pytest.mark.slow
+def test_replicates_raise_the_noise_alone(monkeypatch):
+    x, _, unseen = problem()
+    x = np.repeat(x, 5, axis=0)
+    y = truth(x)
+    y[::40] += 0.7
+    beliefs = []
+    for least_factor in (0.0, 50.0):
+        monkeypatch.setattr(fitted_output, "least_noise_factor", lambda tuned, factor=least_factor: factor)
+        with pytest.warns(jlr.AssumptionWarning, match="exact copies"):
+            beliefs.append(jlr.fit(x, y))
+    plain, raised = (jlr.predict(belief, unseen) for belief in beliefs)
+    np.testing.assert_allclose(raised.mean, plain.mean, rtol=1e-5)
+    np.testing.assert_allclose(raised.latent_variance, plain.latent_variance, rtol=1e-4)
+    assert beliefs[1].model.beta < beliefs[0].model.beta / 10
+
+
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*exact copies")
-def test_replicates_that_tuning_did_not_see_raise_the_noise_alone():
+def test_a_few_replicates_do_not_widen_every_interval():
     # The noise is a small part of this table's intervals, and under 1% of these rows are replicates.
     table = np.random.default_rng(61).permutation(pd.read_csv(reference.shared("data/large/casp.csv.gz")).to_numpy())
     labelled, unseen = table[:6000], table[-2000:]

@@ -154,3 +154,13 @@ def test_a_process_knows_its_rows_in_another_precision(x64, rng):
     with pytest.raises(ValueError, match="conditioned on these rows already"):
         jlr.log_evidence(belief, x, y.astype(np.float32))
     assert np.isfinite(jlr.log_evidence(belief, x, replicates.astype(np.float32)))
+
+
+@pytest.mark.slow
+def test_a_large_fit_knows_its_rows_after_replicates_have_raised_its_noise(rng, monkeypatch):
+    monkeypatch.setattr("jaxlinreg._fit.fitted_output.least_noise_factor", lambda tuned: 100.0)
+    x, y, replicates = runs_and_replicates(rng)
+    belief = jlr.fit(x, y, n_centers=16)
+    with pytest.raises(ValueError, match="conditioned on these rows already"):
+        jlr.log_evidence(belief, x, y)
+    assert np.isfinite(jlr.log_evidence(belief, x, replicates))
