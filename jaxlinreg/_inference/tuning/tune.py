@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..._arrays.hashes import group_copies
 from ..._arrays.inputs import LabelledRows, as_count, as_parameter, is_traced
 from ..._arrays.padding import pad_labelled_rows
 from ..._components.reading import read_labelled_rows
 from ..._linalg.implicit import at_optimum
-from ..._runtime.devices import Axes, max_over_devices, run_program, sum_over_devices
+from ..._runtime.devices import Axes, max_over_devices, on_host, run_program, sum_over_devices
 from ..._runtime.errors import AssumptionWarning, ConvergenceWarning, warn
 from ..._runtime.no_derivative import without_derivative
 from ..._runtime.processor import is_staging
@@ -80,13 +81,25 @@ class _Attempt(NamedTuple):
 
     Attributes:
         result: what `tune` would return.
-        is_held_by_float32: whether float32's floor on the noise has kept it from the optimum.
+        is_held: whether the floor on a kernel's noise has kept it from the optimum.
+        is_in_float32: whether it computed in float32.
         collapse_threshold: the standard deviation below which the noise counts as collapsed.
     """
 
     result: TuneResult
-    is_held_by_float32: Numbers
+    is_held: Numbers
+    is_in_float32: bool
     collapse_threshold: Array | float
+
+    @property
+    def noise_deviation(self) -> float:
+        """Return the tuned noise's standard deviation."""
+        return float(self.result.model.beta) ** -0.5
+
+    @property
+    def has_collapsed(self) -> bool:
+        """Say whether the noise is so small that the model passes through every label."""
+        return self.noise_deviation < float(self.collapse_threshold)
 
 
 @in_belief_precision
@@ -112,8 +125,10 @@ def tune(
     the best of several multiples of their given values, and of the inputs' spread. It warns if it does not converge, or
     if the noise collapses towards zero.
 
-    Where float32 cannot carry the best kernel beside the labels' noise, it tunes again in float64. The model then
-    computes in float64, as one from `fit` may. Under jit or vmap it cannot do that, and `converged` is False. Labels
+    Rows that repeat, as exact copies or by a `sample_weight` above 1, look like replicates with no noise. Where the
+    noise vanishes, it therefore tunes again with each counted once, and `log_evidence` counts them once too. Where
+    float32 cannot carry the best kernel beside the labels' noise, it tunes again in float64. The model then computes in
+    float64, as one from `fit` may. Under jit or vmap it can do neither, and a kernel's `converged` is False. Labels
     with no noise have no best β, so they get about the least noise that the floating-point type can carry.
 
     The result has exact derivatives if only a scalar α and β are trained, with no `optimizer`, `log_prior`, `noise` or
@@ -146,19 +161,34 @@ def tune(
     warp = None if warp is None else as_basis(warp)
     trained = Tunable(model, warp).paths_to_train(trainable)
 
-    @in_belief_precision
-    def tune_from(start: Model) -> _Attempt:
-        labels = labels_as_modelled(start, x, y)
-        data = read_labelled_rows(start._component, x, labels, sample_weight, noise_scale, noise)
-        return _attempt(Tunable(start, warp), settings, data, trained, optimizer)
+    def read_rows(start: Model, weight: ArrayLike | None) -> LabelledRows:
+        return read_labelled_rows(start._component, x, labels_as_modelled(start, x, y), weight, noise_scale, noise)
 
-    attempt = tune_from(model)
+    @in_belief_precision
+    def tune_from(start: Model, weight: ArrayLike | None) -> _Attempt:
+        return _attempt(Tunable(start, warp), settings, read_rows(start, weight), trained, optimizer)
+
+    attempt = tune_from(model, sample_weight)
     if is_traced(attempt):
-        return replace(attempt.result, converged=attempt.result.converged & ~attempt.is_held_by_float32)
-    if attempt.is_held_by_float32:
-        attempt = tune_from(computing_in_float64(model, np.dtype(np.float32)))
+        return replace(attempt.result, converged=attempt.result.converged & ~attempt.is_held)
+    if "beta" in trained and (attempt.is_held or attempt.has_collapsed):
+        weight = _weights_without_repeats(read_rows(model, sample_weight))
+        if weight is not None:
+            warn("The noise vanished, so rows that repeat, labels included, count once in tuning.", AssumptionWarning)
+            sample_weight = weight
+            attempt = tune_from(model, sample_weight)
+    if attempt.is_held and attempt.is_in_float32:
+        attempt = tune_from(computing_in_float64(model, np.dtype(np.float32)), sample_weight)
     _warn_if_unreliable(attempt, max_steps)
     return attempt.result
+
+
+def _weights_without_repeats(data: LabelledRows) -> np.ndarray | None:
+    """Return sample weights with which no set of exact copies counts more than once, or None if none does now."""
+    _, groups = group_copies(on_host(data.x), on_host(data.y))
+    weight = np.ones(len(groups)) if data.weight is None else on_host(data.weight)
+    totals = np.bincount(groups, weight)
+    return None if totals.max() <= 1 else weight / totals.clip(1)[groups]
 
 
 def _attempt(
@@ -195,8 +225,8 @@ def _attempt(
     result = TuneResult(tuned.model, outcome.optimum.log_evidence, outcome.converged, outcome.steps, ok, tuned.warp)
     # A comparison in NumPy compiles nothing.
     penalty = outcome.optimum.penalty if is_traced(outcome) else np.asarray(outcome.optimum.penalty)
-    is_held = (penalty > _LARGE_PENALTY) & (finder.may_need_float64 and penalty.dtype == np.float32)
-    return _Attempt(result, is_held, collapse_threshold)
+    is_held = (penalty > _LARGE_PENALTY) & finder.may_need_float64
+    return _Attempt(result, is_held, penalty.dtype == np.float32, collapse_threshold)
 
 
 def _check_types(model: object, optimizer: object, log_prior: object) -> None:
@@ -230,7 +260,6 @@ def _start_finder_for(model: Model, trained: tuple[str, ...]) -> StartFinder:
 def _warn_if_unreliable(attempt: _Attempt, max_steps: int) -> None:
     """Warn if the descent did not converge, or if the noise has collapsed."""
     result = attempt.result
-    noise_deviation = float(result.model.beta) ** -0.5
     if not result.converged:
         or_float64 = "" if result.model.beta.dtype == np.float64 else ", or use float64"
         warn(
@@ -238,11 +267,11 @@ def _warn_if_unreliable(attempt: _Attempt, max_steps: int) -> None:
             f"is the best model found. Raise max_steps, or train fewer parameters{or_float64}.",
             ConvergenceWarning,
         )
-    if noise_deviation < float(attempt.collapse_threshold):
+    if attempt.has_collapsed:
         warn(
-            f"The noise has collapsed to a standard deviation of {noise_deviation:.2g}: with so few "
-            "rows the model can pass through every label, and its intervals will be too narrow. Put a prior on beta "
-            "with log_prior=, remove copied rows, or use jaxlinreg.fit.",
+            f"The noise has collapsed to a standard deviation of {attempt.noise_deviation:.2g}: with so few rows the "
+            "evidence is greatest where the model passes through every label. Unless the labels are exact, its "
+            "intervals will be too narrow. Put a prior on beta with log_prior=, or use jaxlinreg.fit.",
             AssumptionWarning,
         )
 

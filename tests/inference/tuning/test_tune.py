@@ -344,6 +344,30 @@ def test_float32_gives_way_to_float64_for_a_small_noise(rng, deviation):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("as_weights", [False, True])
+def test_rows_that_repeat_do_not_drive_the_noise_to_zero(dtype, rng, as_weights):
+    x = rng.random((60, 2)).astype(dtype)
+    y = (wave_and_slope(x) + 0.2 * rng.normal(size=60)).astype(dtype)
+    counts = rng.integers(2, 4, 60)
+    rows = np.arange(60) if as_weights else np.repeat(np.arange(60), counts)
+    model = jlr.Model(Matern(np.ones(2)))
+    with pytest.warns(jlr.AssumptionWarning, match="count once"):
+        repeated = jlr.tune(model, x[rows], y[rows], sample_weight=counts if as_weights else None)
+    kernel = peer.ConstantKernel() * peer.Matern(np.ones(2), nu=2.5) + peer.WhiteKernel(0.1)
+    expected = GaussianProcessRegressor(kernel).fit(x.astype(float), y.astype(float))
+    assert 1 / repeated.model.beta.item() == pytest.approx(expected.kernel_.k2.noise_level, rel=0.03)
+    assert repeated.log_evidence.item() == pytest.approx(expected.log_marginal_likelihood_value_, abs=0.05)
+
+
+@pytest.mark.slow
+def test_under_jit_rows_that_drive_the_noise_to_zero_are_not_converged(dtype, rng):
+    x = rng.random((60, 2)).astype(dtype)
+    y = (wave_and_slope(x) + 0.2 * rng.normal(size=60)).astype(dtype)
+    converges = jax.jit(lambda weight: jlr.tune(jlr.Model(Matern(np.ones(2))), x, y, sample_weight=weight).converged)
+    assert converges(np.ones(60, dtype)) and not converges(np.full(60, 3, dtype))
+
+
+@pytest.mark.slow
 def test_float32_cannot_give_way_under_jit_and_says_so(rng):
     x = rng.random((100, 2))
     y = wave_and_slope(x) + 1e-3 * rng.normal(size=100)
