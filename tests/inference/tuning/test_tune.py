@@ -75,7 +75,7 @@ def test_doubtful_uses_bring_a_warning_or_name_their_cause(rng):
         jlr.tune(MODEL, wide[:, :4], wide[:, 0])
     with pytest.warns(jlr.AssumptionWarning, match="count once"):
         repeated = jlr.tune(MODEL, wide[[0, *range(6)]], wide[[0, *range(6)], 0])
-    assert repeated.log_evidence == pytest.approx(jlr.tune(MODEL, wide, wide[:, 0]).log_evidence, abs=1e-3)
+    np.testing.assert_allclose(repeated.log_evidence, jlr.tune(MODEL, wide, wide[:, 0]).log_evidence, rtol=0, atol=1e-3)
 
 
 def test_tune_says_that_it_has_no_derivative_unless_it_is_stopped():
