@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import functools
 import gc
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import zarr
 
 from jaxlinreg._cli import main
 from jaxlinreg._runtime import devices
@@ -75,6 +77,24 @@ def noisy_data(dtype, rng):
     """Inputs, labels and noise scales."""
     parts = rng.normal(size=(20, 3)), rng.normal(size=20), rng.uniform(0.2, 5, 20)
     return tuple(part.astype(dtype) for part in parts)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A function that writes an array to disk as "npy", "zarr" or "hdf5", and returns it opened from there."""
+    with contextlib.ExitStack() as files:
+
+        def store(array, form):
+            path = tmp_path / f"stored.{form}"
+            if form == "hdf5":
+                file = files.enter_context(pytest.importorskip("h5py").File(path, "w"))
+                return file.create_dataset("rows", data=array)
+            if form == "zarr":
+                return zarr.create_array(path, data=array)
+            np.save(path, array)
+            return np.load(path, mmap_mode="r")
+
+        yield store
 
 
 @pytest.fixture

@@ -4,11 +4,9 @@ import signal
 import sys
 import threading
 
-import h5py
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import zarr
 
 import jaxlinreg as jlr
 from benchmarks import workloads
@@ -91,13 +89,16 @@ def test_a_users_criterion(pool):
     assert_greedy(selection, pool, np.eye(4), 100, scorer=lambda *both: np.sqrt(reference.variances(*both)))
 
 
-def test_hdf5_zarr_and_bfloat16(pool, tmp_path):
+@pytest.mark.parametrize("form", ["hdf5", "zarr"])
+def test_sources_that_are_read_by_slices(pool, stored, form):
+    source = stored(pool, form)
     expected = np.log1p(100 * reference.variances(pool, np.eye(4))) / 2
-    with h5py.File(tmp_path / "pool.h5", "w") as file:
-        for source in (file.create_dataset("pool", data=pool), zarr.create_array(tmp_path / "pool.zarr", data=pool)):
-            close(jlr.stream.score(MODEL, source, criterion=DOptimal(), **SMALL), expected)
-            mean, _ = reference.posterior(pool, pool, np.eye(4), 100)
-            close(jlr.stream.condition(MODEL, source, source, **SMALL).mean, mean)
+    close(jlr.stream.score(MODEL, source, criterion=DOptimal(), **SMALL), expected)
+    mean, _ = reference.posterior(pool, pool, np.eye(4), 100)
+    close(jlr.stream.condition(MODEL, source, source, **SMALL).mean, mean)
+
+
+def test_a_file_of_bfloat16(pool, tmp_path):
     narrow = on_disk(tmp_path / "narrow", pool.astype(jnp.bfloat16))
     close(jlr.stream.score(MODEL, narrow, **SMALL), reference.variances(narrow, np.eye(4)))
 

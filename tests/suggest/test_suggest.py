@@ -6,7 +6,6 @@ import threading
 import time
 import warnings
 
-import h5py
 import jax
 import numpy as np
 import pandas as pd
@@ -59,14 +58,17 @@ def test_costs_a_budget_and_quotas(rng):
     assert sorted(groups[suggested(4, aim="maximize", groups=groups, per_group=1).indices]) == list("abcd")
 
 
-def test_every_form_of_a_pool_gives_the_same_picks_in_its_own_form(tmp_path):
+@pytest.mark.parametrize("form", ["npy", "zarr", "hdf5"])
+def test_a_pool_on_disk_gives_the_same_picks(stored, form):
+    new = suggested(pool=stored(POOL, form), aim="maximize")
+    np.testing.assert_array_equal(new.x, POOL[suggested(aim="maximize").indices])
+
+
+def test_every_form_of_a_pool_gives_the_same_picks_in_its_own_form():
     expected = suggested(aim="maximize").indices
-    np.save(tmp_path / "pool.npy", POOL)
-    with h5py.File(tmp_path / "pool.h5", "w") as file:
-        on_disk = np.load(tmp_path / "pool.npy", mmap_mode="r"), file.create_dataset("pool", data=POOL)
-        for pool in (*on_disk, jax.device_put(POOL), sparse.coo_array(POOL)):
-            new = suggested(pool=pool, aim="maximize")
-            np.testing.assert_array_equal(new.x.toarray() if sparse.issparse(new.x) else new.x, POOL[expected])
+    for pool in (jax.device_put(POOL), sparse.coo_array(POOL)):
+        new = suggested(pool=pool, aim="maximize")
+        np.testing.assert_array_equal(new.x.toarray() if sparse.issparse(new.x) else new.x, POOL[expected])
     frame = pd.DataFrame({"note": "x", "v": POOL[:, 1], "u": POOL[:, 0]}, index=np.arange(1000) + 7)
     new = jlr.suggest(frame[["u", "v"]][:40], {"y": Y[:40]}, frame, 5, aim={"y": "maximize"}, mask=FREE)
     assert new.x.equals(frame.iloc[expected]) and new.prediction.shape == (5, 1)
