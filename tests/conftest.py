@@ -80,12 +80,12 @@ def noisy_data(dtype, rng):
 
 
 @pytest.fixture
-def stored(tmp_path):
+def saved_as(tmp_path):
     """A function that writes an array to disk as "npy", "zarr" or "hdf5", and returns it opened from there."""
     with contextlib.ExitStack() as files:
 
-        def store(array, form):
-            path = tmp_path / f"stored.{form}"
+        def save_and_open(form, array):
+            path = tmp_path / f"rows.{form}"
             if form == "hdf5":
                 file = files.enter_context(pytest.importorskip("h5py").File(path, "w"))
                 return file.create_dataset("rows", data=array)
@@ -94,7 +94,7 @@ def stored(tmp_path):
             np.save(path, array)
             return np.load(path, mmap_mode="r")
 
-        yield store
+        yield save_and_open
 
 
 @pytest.fixture

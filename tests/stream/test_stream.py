@@ -90,8 +90,8 @@ def test_a_users_criterion(pool):
 
 
 @pytest.mark.parametrize("form", ["hdf5", "zarr"])
-def test_sources_that_are_read_by_slices(pool, stored, form):
-    source = stored(pool, form)
+def test_sources_that_are_read_by_slices(pool, saved_as, form):
+    source = saved_as(form, pool)
     expected = np.log1p(100 * reference.variances(pool, np.eye(4))) / 2
     close(jlr.stream.score(MODEL, source, criterion=DOptimal(), **SMALL), expected)
     mean, _ = reference.posterior(pool, pool, np.eye(4), 100)

@@ -59,8 +59,8 @@ def test_costs_a_budget_and_quotas(rng):
 
 
 @pytest.mark.parametrize("form", ["npy", "zarr", "hdf5"])
-def test_a_pool_on_disk_gives_the_same_picks(stored, form):
-    new = suggested(pool=stored(POOL, form), aim="maximize")
+def test_a_pool_on_disk_gives_the_same_picks(saved_as, form):
+    new = suggested(pool=saved_as(form, POOL), aim="maximize")
     np.testing.assert_array_equal(new.x, POOL[suggested(aim="maximize").indices])
 
 
