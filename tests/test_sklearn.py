@@ -10,7 +10,8 @@ from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as their_kernels
-from sklearn.linear_model import BayesianRidge, Ridge
+from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -240,12 +241,23 @@ def test_the_automatic_model_takes_text_and_several_outputs(shop, rng):
         (BayesianRegressor(jlr.Model(Matern(1.0)), beta=2.0), {}, "Model is fitted as it is"),
         (BayesianRegressor(Matern(1.0)), {"sample_weight": [1, 2, 3]}, "Only a basis"),
         (BayesianRegressor(kernel=their_kernels.RBF()), {}, "Expected a kernel"),
-        (BayesianClassifier(jlr.Model(Identity())), {}, "kernels.Features"),
     ],
 )
 def test_settings_that_would_be_ignored_are_refused(estimator, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         estimator.fit([[0.0], [1.0], [2.0]], [5, 6, 7], **options)
+
+
+@pytest.mark.slow
+def test_a_classifier_on_a_basis_is_about_as_good_as_logistic_regression(rng):
+    y = rng.integers(4, size=1200)
+    x = 2 * np.eye(4)[y] + rng.normal(size=(1200, 4))
+    fitted = BayesianClassifier(jlr.Model(jlr.basis.Linear())).fit(x[:200], y[:200])
+    peer = LogisticRegression().fit(x[:200], y[:200])
+    ours, theirs = (log_loss(y[200:], classifier.predict_proba(x[200:])) for classifier in (fitted, peer))
+    assert ours < 1.1 * theirs
+    picks = fitted.partial_fit(x[200:210], y[200:210]).select(x[210:], 5)
+    assert fitted.predict_proba(x[210:][picks]).max(1).mean() < 0.6
 
 
 def kind_of(frame):

@@ -25,7 +25,7 @@ import numpy as np
 
 from .._arrays.inputs import LabelledRows, default_float, erased_column
 from .._inference.beliefs import Separate, SingleBelief
-from .._inference.conditioning import condition
+from .._inference.conditioning import condition, leave_one_out
 from .._inference.model import Model, computing_in_float64, with_float64_columns_noted, with_parts_wrapped
 from .._inference.precision import cast_floats, precision_for
 from .._inference.prediction import predict, predict_mean
@@ -59,8 +59,8 @@ class FittedOutput:
         tuned: the tuned model that it was made from.
         row_limits: how many rows a Gaussian process is conditioned and calibrated on.
         seed: the seed of the order in which rows are sampled.
-        left_out: a Gaussian process's errors at some rows, each predicted without its own label, once
-            `conditioned_on_sample` or `conditioned_on_all` has stored them.
+        left_out: the errors at some rows, each predicted without its own label, once `conditioned_on_sample` or
+            `conditioned_on_all` has stored them. A model over a basis has them only for classes.
         earlier_means: what earlier tasks predict, as features of the same inputs that the belief takes.
     """
 
@@ -116,16 +116,28 @@ class FittedOutput:
         return fitted
 
     def conditioned_on_sample(self) -> "FittedOutput":
-        """Condition on as many rows as can be factored. For a Gaussian process, store some leave-one-out errors."""
+        """Condition on as many rows as can be factored, and store the leave-one-out errors that calibration needs."""
         rows = self.factored_rows
         fitted, factor = self._conditioned_with_factor(rows, self.model)
-        if factor is None:
-            return fitted
         count = min(self.row_limits.max_calibration_rows, len(rows))
-        return dataclasses.replace(fitted, left_out=LeftOutRows(rows[-count:], *factor.left_out_errors(count)))
+        if factor is not None:
+            return dataclasses.replace(fitted, left_out=LeftOutRows(rows[-count:], *factor.left_out_errors(count)))
+        if self.tuned.classes is not None and len(rows):
+            return dataclasses.replace(fitted, left_out=self._left_out_classes_of_basis(rows[-count:]))
+        return fitted
+
+    def _left_out_classes_of_basis(self, rows: np.ndarray) -> LeftOutRows:
+        """Return the leave-one-out errors of the class indicators at these positions, for a model over a basis."""
+        # With more features than labels, leverages can be too near 1 for float32.
+        with in_float64():
+            model = replace(cast_floats(self.model, np.dtype(float)), _classes=None, _result_dtype=None)
+            x, labels = self.x.astype(float), self.labels.astype(float)
+            prediction = leave_one_out(model, x, labels, noise_scale=self.noise_scale)
+        errors = labels[rows] - np.asarray(prediction.mean)[rows]
+        return LeftOutRows(rows, errors, np.asarray(prediction.variance)[rows, 0])  # Classes share one variance.
 
     def conditioned_on_all(self) -> "FittedOutput":
-        """Condition on every row, and for a Gaussian process store some held-out errors to calibrate by.
+        """Condition on every row, and store the held-out errors that calibration needs.
 
         Past the rows that can be factored, the variance rests on a sample, and conjugate gradients find the mean given
         every row. The errors then come from a second solve, from which a few rows are held out together.
@@ -176,8 +188,8 @@ class FittedOutput:
     def calibrated(self) -> "FittedOutput":
         """Scale the variances, or set the classes' temperature, to match the left-out errors. The means stay.
 
-        Nothing changes if no errors are stored, as for a basis, or if the labels are all the same. Nor do the
-        variances if the model holds α or β fixed.
+        Nothing changes if no errors are stored, as for a regression on a basis, or if the labels are all the same. Nor
+        do the variances if the model holds α or β fixed.
         """
         left_out, model = self.left_out, self.model
         if left_out is None or np.ptp(self.labels) == 0:

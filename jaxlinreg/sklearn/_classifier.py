@@ -31,12 +31,13 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
     table, (n, t), has t outputs, which are fitted independently.
 
     Args:
-        kernel: a `kernels.Kernel`, or a Model that has one. The default is the model that `jaxlinreg.fit` chooses.
+        kernel: a `kernels.Kernel`, or any Model. The default is the model that `jaxlinreg.fit` chooses.
         dtype: "float64" or "float32".
 
     Attributes:
         classes_: the sorted classes, or for a multi-label y its columns' positions.
-        posterior_: a Process. With several outputs, this and `classes_` are lists with an entry for each.
+        posterior_: a Process, or a Posterior for a Model over a basis. With several outputs, this and `classes_` are
+            lists with an entry for each.
     """
 
     def __init__(self, kernel: "Kernel | jlr.Model | None" = None, *, dtype: DTypeLike = "float64") -> None:
@@ -130,11 +131,9 @@ class BayesianClassifier(ClassifierMixin, BayesianEstimator):
         """Return what to pass to `jaxlinreg.fit` as its model."""
         if self.kernel is None:
             return "smooth"  # This names the default model of `fit`.
-        if not isinstance(self.kernel, jlr.Model):
-            return jlr.Model(kernel=self.kernel)
-        if not self.kernel.has_kernel:
-            raise ValueError("Only a kernel's probabilities are calibrated. Wrap the basis in kernels.Features.")
-        return self.kernel
+        if isinstance(self.kernel, jlr.Model):
+            return self.kernel
+        return jlr.Model(kernel=self.kernel)
 
     def _check_classes(self, y: ArrayLike) -> np.ndarray:
         """Return the labels, (n,) or (n, t) with t > 1. Raise if they are continuous values, and not classes."""

@@ -58,10 +58,20 @@ def test_every_kind_of_label_is_classified_in_its_own_terms(labels, classes):
     np.testing.assert_allclose(found.probabilities.sum(1), 1, rtol=1e-5)
 
 
-def test_probabilities_are_calibrated_on_noisy_classes(rng):
+@pytest.mark.parametrize("model", ["smooth", jlr.Model(jlr.basis.Polynomial(2))], ids=["kernel", "basis"])
+def test_probabilities_are_calibrated_on_noisy_classes(rng, model):
     labels = NAMES[(DISTANCES + 0.15 * rng.normal(size=(1000, 3))).argmin(1)]
-    found = jlr.classify(jlr.fit(POOL[:500], labels[:500]), POOL[500:])
+    found = jlr.classify(jlr.fit(POOL[:500], labels[:500], model=model), POOL[500:])
     assert found.probabilities.max(1).mean() == pytest.approx(np.mean(found.label == labels[500:]), abs=0.05)
+
+
+@pytest.mark.slow
+def test_tags_are_calibrated_on_a_basis(dtype, rng):
+    x = rng.normal(size=(1300, 3)).astype(dtype)
+    tags = x + 0.3 * rng.normal(size=x.shape) > 0.8
+    found = jlr.classify(jlr.fit(x[:300], tags[:300], classes=True, model=jlr.Model(jlr.basis.Linear())), x[300:])
+    assert float(found.probabilities.mean()) == pytest.approx(tags.mean(), abs=0.03)
+    assert np.mean(found.label == tags[300:]) > 0.9
 
 
 def test_a_classifier_can_be_saved_conditioned_and_differentiated(tmp_path):
