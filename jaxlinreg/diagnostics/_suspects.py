@@ -3,6 +3,8 @@
 A label's *doubt* is a score that comes from its leave-one-out prediction. Only the order of the doubts matters.
 """
 
+from typing import cast
+
 import numpy as np
 
 from .._components.reading import read_labelled_rows
@@ -11,8 +13,9 @@ from .._inference.conditioning import leave_one_out
 from .._inference.model import Model
 from .._inference.precision import precision_for
 from .._runtime.errors import PrecisionWarning, collecting
-from .._runtime.types import Table
+from .._runtime.types import ArrayLike, Table
 from ..tables._classes import Classes
+from ._effects import row_weights
 
 # A Gaussian process splits more rows than this into random parts, and predicts each row from its own part alone.
 # A model over a basis always has one part.
@@ -26,7 +29,7 @@ _ORDINARY_DEVIATIONS = 3.0
 _LEAD_WEIGHT = 0.2
 
 
-def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
+def suspect_labels(belief: Belief, x: Table, y: Table, *, noise_scale: ArrayLike | None = None) -> np.ndarray:
     """Return the positions of all the rows, (n,), with the most doubtful label first.
 
     Each label is predicted from the others. A numeric label is ranked by its error, in standard deviations. A class is
@@ -41,6 +44,8 @@ def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
         belief: a prior or posterior for these labels, such as `fit` gives. Only its model is used.
         x: inputs, as for `condition`.
         y: their labels: numbers or classes.
+        noise_scale: row i has noise variance noise_scale[i] / β, (n,). A label that is known to be rough is then
+            doubted less for its error, and counts less in the predictions of the others.
 
     >>> x, y = list(range(10)), [0.1, 1.0, 2.1, 2.9, 8.0, 5.1, 6.0, 6.9, 8.1, 9.0]
     >>> int(jlr.diagnostics.suspect_labels(jlr.Model(jlr.basis.Polynomial(1), beta=100.0), x, y)[0])
@@ -49,16 +54,17 @@ def suspect_labels(belief: Belief, x: Table, y: Table) -> np.ndarray:
     # This turns float64 on if the belief needs it, and silences warnings of lost digits.
     with precision_for(belief), collecting(PrecisionWarning):
         beliefs_and_labels = belief._pair_with_labels(x, y) if isinstance(belief, Separate) else [(belief, y)]
-        doubts = np.max([_doubts(single, x, labels) for single, labels in beliefs_and_labels], axis=0)
+        doubts = np.max([_doubts(single, x, labels, noise_scale) for single, labels in beliefs_and_labels], axis=0)
     return np.argsort(-doubts, kind="stable")
 
 
-def _doubts(belief: SingleBelief, x: Table, y: Table) -> np.ndarray:
+def _doubts(belief: SingleBelief, x: Table, y: Table, noise_scale: ArrayLike | None) -> np.ndarray:
     """Return each row's doubt, (n,). It is infinite for an infinite label, and minus infinity for a missing one."""
     numbers_or_indicators = labels_as_modelled(belief, x, y)
     data = read_labelled_rows(component_of(belief), x, numbers_or_indicators)
     inputs = np.asarray(data.x)
     labels = np.asarray(data.y).reshape(len(data.x), -1)
+    scales = (1 / row_weights(noise_scale, cast(ArrayLike, x), len(labels))).astype(labels.dtype)
     finite_rows = np.random.default_rng(0).permutation(np.flatnonzero(np.isfinite(labels).all(1)))
     doubts = np.where(np.isinf(labels).any(1), np.inf, -np.inf)
     n_parts = view_of(belief).n_parts(len(finite_rows), _MAX_PART_ROWS)
@@ -67,46 +73,47 @@ def _doubts(belief: SingleBelief, x: Table, y: Table) -> np.ndarray:
     model = model_of(belief)
     for rows in np.array_split(finite_rows, n_parts):
         if model._classes is None:
-            doubts[rows] = _doubts_of_numbers(model, inputs[rows], labels[rows])
+            doubts[rows] = _doubts_of_numbers(model, inputs[rows], labels[rows], scales[rows])
         else:
-            doubts[rows] = _doubts_of_classes(model, model._classes, inputs[rows], labels[rows])
+            doubts[rows] = _doubts_of_classes(model, model._classes, inputs[rows], labels[rows], scales[rows])
     return doubts
 
 
-def _doubts_of_numbers(model: Model, x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _doubts_of_numbers(model: Model, x: np.ndarray, labels: np.ndarray, known_scale: np.ndarray) -> np.ndarray:
     """Return the size of each label's leave-one-out error, in predictive standard deviations, (n,).
 
     One false label makes its neighbours look wrong too. So the worst labels get extra noise, as large as their errors,
     and all the errors are found again, for up to `_MAX_ROUNDS` rounds. With several outputs, the largest error counts.
     """
-    noise_variance = 1 / float(model.beta)
-    # This multiplies each label's noise variance. A label is *trusted* while its noise scale is still 1.
-    noise_scale = np.ones(len(x), labels.dtype)
+    noise_variances = known_scale.astype(float) / float(model.beta)
+    # A label is *trusted* until it is given extra noise. This is the noise scale with that included.
+    is_trusted, noise_scale = np.ones(len(x), bool), known_scale
     for _ in range(_MAX_ROUNDS):
         prediction = leave_one_out(model, x, labels, noise_scale=noise_scale)
         errors = np.abs(labels - np.asarray(prediction.mean, float)).max(1)
         latent_variances = np.asarray(prediction.latent_variance, float)[:, 0]  # All the outputs share these.
-        doubts = errors / np.sqrt(latent_variances + noise_variance)
-        is_trusted = noise_scale == 1
+        doubts = errors / np.sqrt(latent_variances + noise_variances)
         # An error under half of the worst trusted label's may be caused by that label, so it is judged next round.
         is_gross = (doubts > _ORDINARY_DEVIATIONS) & (doubts > doubts[is_trusted].max(initial=0) / 2)
         if not (is_gross & is_trusted).any():
             break
-        # The lower bound keeps an inflated scale distinct from the 1 that marks a trusted label. The upper
-        # bound keeps it finite in float32.
-        inflated = np.clip(1 + errors**2 / noise_variance, 2, 1e30)
-        noise_scale = np.where(is_gross | (noise_scale > 1), inflated, 1).astype(labels.dtype)
+        is_trusted &= ~is_gross
+        # The bound keeps the scale finite in float32.
+        inflated = np.minimum(known_scale + errors**2 * float(model.beta), 1e30)
+        noise_scale = np.where(is_trusted, known_scale, inflated).astype(labels.dtype)
     return doubts
 
 
-def _doubts_of_classes(model: Model, classes: Classes, x: np.ndarray, indicators: np.ndarray) -> np.ndarray:
+def _doubts_of_classes(
+    model: Model, classes: Classes, x: np.ndarray, indicators: np.ndarray, noise_scale: np.ndarray
+) -> np.ndarray:
     """Return each row's doubt, (n,), from the leave-one-out means of the class indicators, (n, classes).
 
     An indicator is 1 for a row's class and 0 for the others. `Classes.wrong_class_leads` gives only the lead of a wrong
     class, which is one part of the doubt in this file's sense. If a row may have several classes, it gives the whole
     doubt: the furthest that any mean lies on the wrong side of `classes.threshold`.
     """
-    means = np.asarray(leave_one_out(model, x, indicators).mean)
+    means = np.asarray(leave_one_out(model, x, indicators, noise_scale=noise_scale).mean)
     leads = classes.wrong_class_leads(indicators, means)
     if classes.threshold is not None:  # A row may have several classes, so there is no one class to compare it with.
         return leads

@@ -168,6 +168,17 @@ def test_several_files_are_one_table_and_a_wild_result_is_named_by_its_own(comma
 
 
 @pytest.mark.slow
+def test_a_result_within_its_stated_error_is_not_the_most_doubtful(command, rng):
+    u = np.linspace(0, 1, 40)
+    table = pd.DataFrame({"u": u, "y": np.sin(3 * u) + 0.02 * rng.normal(size=40), "sd": 0.02})
+    table.loc[10, ["y", "sd"]] += np.array([1.0, 2.0])
+    table.loc[30, "y"] += 0.2
+    table.to_csv("runs.csv", index=False)
+    _, messages = command("fit runs.csv --target y --noise sd")
+    assert re.search(r"Labels to check in 'y': rows? 31\b", messages)
+
+
+@pytest.mark.slow
 def test_a_split_plot_of_our_own_design_is_tested_against_its_plots(command, rng):
     design = "design --factor oven=100,200 --factor time=1,3 --hard-to-change oven --basis interactions -n 24"
     runs = frame(command(design)[0])

@@ -49,8 +49,10 @@ def report_findings(
 
 def _describe_suspect_labels(runs: Runs, key: str, belief: "jlr.Posterior | jlr.Process") -> str:
     """Give the rows and files of the most doubtful labels, or return "" if they cannot be ranked."""
+    x, y = runs.with_block_as_input().labelled_data(key)
+    noise_scale = _noise_scale(belief, runs.labelled_deviations(key))
     try:
-        order = jlr.diagnostics.suspect_labels(belief, *runs.with_block_as_input().labelled_data(key))
+        order = jlr.diagnostics.suspect_labels(belief, x, y, noise_scale=noise_scale)
     except jlr.NumericalError:  # Some run is so unlike the others that its leave-one-out prediction fails.
         return ""
     suspects = np.flatnonzero(runs.is_labelled(key))[order[:_MOST_SUSPECTS_NAMED]]
