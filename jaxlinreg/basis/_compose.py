@@ -156,6 +156,7 @@ class Bent(Transformed):
         low: where each input's range starts, (d,).
         span: each range's length, (d,).
         bend: log(slope at the low end / slope at the high end), (d,). A bend of 0 leaves the input unchanged.
+            In float32 that ratio of slopes overflows past a bend of ±88.
     """
 
     basis: Basis
@@ -190,10 +191,13 @@ def warp_inputs(x: Numbers, low: Numbers, span: Numbers, bend: Numbers) -> Numbe
     is_near_zero = xp.abs(bend) < xp.finfo(bend.dtype).eps ** 0.5
     series = x + span * bend * (inside * (1 - inside) / 2 + outside * (0.5 - inside))
     safe_bend = xp.where(is_near_zero, 1, bend)
-    expm1_bend = xp.expm1(safe_bend)
+    # A negative bend is the mirror image of a positive one. Computed directly, 1 + (eᵇ − 1)u would cancel near u = 1.
+    is_mirrored = safe_bend < 0
+    inside, outside = xp.where(is_mirrored, 1 - inside, inside), xp.where(is_mirrored, -outside, outside)
+    rise = xp.expm1(xp.abs(safe_bend))
     # The first term is the logarithm within the range, and the second is its tangent beyond either end.
-    curve = xp.log1p(inside * expm1_bend) + outside * expm1_bend / (1 + inside * expm1_bend)
-    return xp.where(is_near_zero, series, low + span * curve / safe_bend)
+    curve = (xp.log1p(inside * rise) + outside * rise / (1 + inside * rise)) / xp.abs(safe_bend)
+    return xp.where(is_near_zero, series, low + span * xp.where(is_mirrored, 1 - curve, curve))
 
 
 @pytree

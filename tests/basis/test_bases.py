@@ -193,3 +193,10 @@ def test_a_bend_near_zero_has_the_right_derivative(x64, bend, dtype):
     above, below = by_formula(bend + 1e-5), by_formula(bend - 1e-5)
     np.testing.assert_allclose(value, (above + below) / 2, atol=1e-5)
     np.testing.assert_allclose(derivative, (above - below) / 2e-5, atol=2e-3)
+
+
+@pytest.mark.parametrize("bend", [-60.0, -15.0, -2.0, 2.0, 60.0])
+def test_a_steep_bend_is_accurate_to_both_ends(dtype, bend):
+    x = np.array([[0.0], [2**-10], [0.5], [1 - 2**-10], [1.0]])
+    warped = basis.Bent(basis.Identity(), [0.0], [1.0], [bend])(x.astype(dtype))
+    np.testing.assert_allclose(warped, np.log(1 - x + x * np.exp(bend)) / bend, atol=8 * np.finfo(dtype).eps)
