@@ -129,10 +129,9 @@ class FittedOutput:
     def _left_out_classes_of_basis(self, rows: np.ndarray) -> LeftOutRows:
         """Return the leave-one-out errors of the class indicators at these positions, for a model over a basis."""
         # With more features than labels, leverages can be too near 1 for float32.
-        with in_float64():
-            model = replace(cast_floats(self.model, np.dtype(float)), _classes=None, _result_dtype=None)
-            x, labels = self.x.astype(float), self.labels.astype(float)
-            prediction = leave_one_out(model, x, labels, noise_scale=self.noise_scale)
+        model = replace(computing_in_float64(self.model, np.dtype(float)), _classes=None)
+        x, labels = self.x.astype(float), self.labels.astype(float)
+        prediction = leave_one_out(model, x, labels, noise_scale=self.noise_scale)
         errors = labels[rows] - np.asarray(prediction.mean)[rows]
         return LeftOutRows(rows, errors, np.asarray(prediction.variance)[rows, 0])  # Classes share one variance.
 
